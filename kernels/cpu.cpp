@@ -1,0 +1,148 @@
+// Spreads a step over torch's OpenMP threads.
+//
+// A thread takes a whole tensor through all its passes, so the later ones find it in cache and
+// nobody waits. Only tensors too large to balance that way are shared. Either way a tensor is summed
+// in the same chunks and the same order, so results do not depend on the number of threads.
+
+#include "cpu.h"
+
+#include <algorithm>
+
+#include "cpu_chunk.h"
+
+namespace layerwise {
+namespace {
+
+// Below this, waking a thread takes longer than the work that it would do.
+constexpr Index kElementsPerThread = 16384;
+
+WalkFunction choose_walk(Family family, bool portable) {
+  switch (family) {
+    case Family::kSgd: return layerwise::choose_walk<Family::kSgd>(portable);
+    case Family::kAdam: return layerwise::choose_walk<Family::kAdam>(portable);
+    case Family::kRescaleGradient: return layerwise::choose_walk<Family::kRescaleGradient>(portable);
+    default: return layerwise::choose_walk<Family::kRescaleUpdate>(portable);
+  }
+}
+
+class CpuStep {
+ public:
+  explicit CpuStep(const CpuLaunch& launch)
+      : launch_(launch), step_(launch.step), walk_(choose_walk(launch.family, launch.portable)) {
+    Index elements = 0;
+    for (int tensor = 0; tensor < step_.tensor_count; ++tensor) elements += size(tensor);
+    threads_ = elements < 2 * kElementsPerThread ? 1 : launch.threads;
+    const Index fair_share = std::max<Index>(elements / (2 * threads_), launch.chunk_size);
+    while (threads_ > 1 && shared_count_ < step_.tensor_count &&
+           size(launch.by_size[shared_count_]) > fair_share) {
+      ++shared_count_;
+    }
+  }
+
+  void run() {
+    Pass first = kSurvey;
+    if (step_.guarded) {
+      if (runs(step_, kSurvey)) survey_all();
+      first = kMeasure;
+    }
+    if (is_skipped(step_) || step_.passes >> first == 0) return;
+    run_passes(first, kApply);
+    if (!runs(step_, kApply)) return;
+    for (int tensor = 0; tensor < step_.tensor_count; ++tensor) {
+      count_step(step_.tensors[tensor]);
+    }
+  }
+
+ private:
+  Index size(int tensor) const { return step_.tensors[tensor].size; }
+  int chunk_count(int tensor) const { return step_.tensors[tensor].chunk_count; }
+  const Rule& rule(int tensor) const { return launch_.rules[step_.tensors[tensor].group]; }
+
+  bool takes_part(int tensor, Pass pass) const {
+    if (!runs(step_, pass)) return false;
+    if (pass == kApply || (pass == kSurvey && step_.guarded)) return true;
+    return rule(tensor).measure != Measure::kNone && ratio_pass(rule(tensor)) == pass;
+  }
+
+  void survey_all() {
+    run_passes(kSurvey, kSurvey);
+    double total = 0;
+    for (int tensor = 0; tensor < step_.tensor_count; ++tensor) {
+      total += sums_of(step_, kSurvey, tensor).gradient;
+    }
+    *step_.gradient_total = total;
+  }
+
+  void run_passes(Pass first, Pass last) {
+#pragma omp parallel num_threads(threads_)
+    {
+      for (int pass = first; pass <= last; ++pass) share_large_tensors(Pass(pass));
+#pragma omp for schedule(dynamic) nowait
+      for (int rank = shared_count_; rank < step_.tensor_count; ++rank) {
+        for (int pass = first; pass <= last; ++pass) run_alone(launch_.by_size[rank], Pass(pass));
+      }
+    }
+  }
+
+  // Called by every thread. One barrier serves all the tensors, not one for each.
+  void share_large_tensors(Pass pass) {
+    bool any = false;
+    for (int rank = 0; rank < shared_count_; ++rank) {
+      const int tensor = launch_.by_size[rank];
+      if (!takes_part(tensor, pass)) continue;
+      any = true;
+      const Job job = job_for(tensor, pass);
+#pragma omp for schedule(dynamic) nowait
+      for (int turn = 0; turn < chunk_count(tensor); ++turn) run_chunk(tensor, pass, job, turn);
+    }
+    if (!any || !keeps_sums(step_, pass)) return;
+#pragma omp barrier
+#pragma omp for
+    for (int rank = 0; rank < shared_count_; ++rank) {
+      if (takes_part(launch_.by_size[rank], pass)) add_chunks(launch_.by_size[rank], pass);
+    }
+  }
+
+  void run_alone(int tensor, Pass pass) {
+    if (!takes_part(tensor, pass)) return;
+    const Job job = job_for(tensor, pass);
+    for (int turn = 0; turn < chunk_count(tensor); ++turn) run_chunk(tensor, pass, job, turn);
+    if (keeps_sums(step_, pass)) add_chunks(tensor, pass);
+  }
+
+  Job job_for(int tensor, Pass pass) const {
+    return make_job(launch_.family, step_, step_.tensors[tensor], launch_.gradients[tensor],
+                    rule(tensor), pass, sums_of(step_, ratio_pass(rule(tensor)), tensor));
+  }
+
+  void run_chunk(int tensor, Pass pass, const Job& job, int turn) {
+    // The update starts from the end, where the pass before it has just left off.
+    const int chunk = pass == kApply ? chunk_count(tensor) - 1 - turn : turn;
+    if (pass == kApply && chunk == 0) step_.ratios[tensor] = job.ratio;
+    if (is_idle(launch_.family, step_, pass, job)) return;
+    const Index begin = Index{chunk} * launch_.chunk_size;
+    const Index end = std::min(begin + launch_.chunk_size, size(tensor));
+    step_.partials[step_.tensors[tensor].first_chunk + chunk] = walk_(job, begin, end);
+  }
+
+  void add_chunks(int tensor, Pass pass) {
+    const Sums* partials = step_.partials + step_.tensors[tensor].first_chunk;
+    Sums sums = {};
+    for (int chunk = 0; chunk < chunk_count(tensor); ++chunk) sums = sums + partials[chunk];
+    sums_of(step_, pass, tensor) = sums;
+  }
+
+  const CpuLaunch& launch_;
+  const Step& step_;
+  const WalkFunction walk_;
+  int threads_;
+  int shared_count_ = 0;  // this many of the largest tensors are split among the threads
+};
+
+}  // namespace
+
+void step_on_cpu(const CpuLaunch& launch) { CpuStep(launch).run(); }
+
+const char* cpu_instruction_set() { return has_avx2() ? "AVX2" : "portable"; }
+
+}  // namespace layerwise

@@ -1,0 +1,201 @@
+// How one CUDA block moves one chunk through memory. THREADS and CHUNK come from the host.
+#pragma once
+
+#include "job.h"
+
+namespace layerwise {
+
+constexpr int kPackSize = 4;                    // elements in one access: 128 bits of float32
+constexpr int kTileSize = THREADS * kPackSize;  // elements in one access by the whole block
+constexpr int kMostTilesInFlight = 4;
+static_assert(CHUNK % (kTileSize * kMostTilesInFlight) == 0, "a chunk must hold whole rounds");
+
+// Four stored values, exactly as they lie in memory. Unpacking is left until they are used,
+// because touching a loaded value stalls the thread and keeps its next load from being issued.
+struct alignas(16) Pack {
+  unsigned word[4];
+};
+
+struct alignas(8) HalfPack {
+  unsigned word[2];
+};
+
+LW_INLINE unsigned lane_of(const Pack& pack, Dtype dtype, int lane) {
+  if (byte_width(dtype) == 4) return pack.word[lane];
+  return pack.word[lane / 2] >> lane % 2 * 16 & 0xffffu;
+}
+
+// For a pack that starts out zero.
+LW_INLINE void set_lane(Pack& pack, Dtype dtype, int lane, unsigned value) {
+  if (byte_width(dtype) == 4) {
+    pack.word[lane] = value;
+  } else {
+    pack.word[lane / 2] |= value << lane % 2 * 16;
+  }
+}
+
+// Pointers read from a table are generic, and a generic access costs an address-space check.
+LW_INLINE char* element_address(char* base, Dtype dtype, Index index) {
+  char* address = base + index * byte_width(dtype);
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+LW_INLINE bool is_pack_aligned(const char* address, Dtype dtype) {
+  return (reinterpret_cast<unsigned long long>(address) & (kPackSize * byte_width(dtype) - 1)) == 0;
+}
+
+// `regular` promises a whole, aligned pack. Otherwise the first `count` elements exist.
+template <bool regular>
+LW_INLINE bool is_one_access(const char* address, Dtype dtype, int count) {
+  return regular || (count >= kPackSize && is_pack_aligned(address, dtype));
+}
+
+template <bool regular>
+LW_INLINE Pack load_pack(const char* address, Dtype dtype, int count) {
+  const bool wide = byte_width(dtype) == 4;
+  if (is_one_access<regular>(address, dtype, count)) {
+    if (wide) return *reinterpret_cast<const Pack*>(address);
+    const HalfPack half = *reinterpret_cast<const HalfPack*>(address);
+    return {{half.word[0], half.word[1]}};
+  }
+  Pack pack = {};
+  LW_UNROLL
+  for (int lane = 0; lane < kPackSize; ++lane) {
+    if (lane >= count) break;
+    set_lane(pack, dtype, lane,
+             wide ? reinterpret_cast<const unsigned*>(address)[lane]
+                  : reinterpret_cast<const unsigned short*>(address)[lane]);
+  }
+  return pack;
+}
+
+template <bool regular>
+LW_INLINE void store_pack(char* address, Dtype dtype, int count, const Pack& pack) {
+  const bool wide = byte_width(dtype) == 4;
+  if (is_one_access<regular>(address, dtype, count)) {
+    if (wide) {
+      *reinterpret_cast<Pack*>(address) = pack;
+    } else {
+      *reinterpret_cast<HalfPack*>(address) = {{pack.word[0], pack.word[1]}};
+    }
+    return;
+  }
+  LW_UNROLL
+  for (int lane = 0; lane < kPackSize; ++lane) {
+    if (lane >= count) break;
+    if (wide) {
+      reinterpret_cast<unsigned*>(address)[lane] = lane_of(pack, dtype, lane);
+    } else {
+      reinterpret_cast<unsigned short*>(address)[lane] = lane_of(pack, dtype, lane);
+    }
+  }
+}
+
+// A thread sees the same elements in the same order on the regular and the irregular path, so no
+// result depends on where an allocator happened to put a tensor.
+template <Family family, Stage stage>
+struct ChunkWalk {
+  // Stages that read few streams need more tiles to keep as many bytes in flight.
+  static constexpr int kTilesInFlight = stage <= Stage::kNorms ? kMostTilesInFlight : 2;
+
+  struct Packs {
+    Pack of[kStreamCount];
+  };
+
+  template <bool regular>
+  static LW_INLINE Packs load(const Job& job, Format format, int index, int count) {
+    Packs packs = {};
+    LW_UNROLL
+    for (int stream = 0; stream < kStreamCount; ++stream) {
+      const Dtype dtype = format.dtype[stream];
+      if (!reads(family, stage, stream) || dtype == Dtype::kAbsent) continue;
+      const char* address = element_address(job.data[stream], dtype, index);
+      packs.of[stream] = load_pack<regular>(address, dtype, count);
+    }
+    return packs;
+  }
+
+  template <bool regular>
+  static LW_INLINE void finish(const Job& job, Format format, int index, int count,
+                               const Packs& loaded, Squares<Scalar>& squares) {
+    Packs results = {};
+    LW_UNROLL
+    for (int lane = 0; lane < kPackSize; ++lane) {
+      if (!regular && lane >= count) break;
+      Element<Scalar> element;
+      LW_UNROLL
+      for (int stream = 0; stream < kStreamCount; ++stream) {
+        element.stored[stream] = lane_of(loaded.of[stream], format.dtype[stream], lane);
+      }
+      transform<family, stage>(job.coefficients, format, element, squares);
+      LW_UNROLL
+      for (int stream = 0; stream < kStreamCount; ++stream) {
+        set_lane(results.of[stream], format.dtype[stream], lane, element.stored[stream]);
+      }
+    }
+    LW_UNROLL
+    for (int stream = 0; stream < kStreamCount; ++stream) {
+      const Dtype dtype = format.dtype[stream];
+      if (!writes(family, stage, stream) || dtype == Dtype::kAbsent) continue;
+      char* address = element_address(job.data[stream], dtype, index);
+      store_pack<regular>(address, dtype, count, results.of[stream]);
+    }
+  }
+
+  // Whole rounds of aligned tiles, all loaded before any is used. Returns where it stopped.
+  template <Dtype dtype>
+  static LW_INLINE int run_regular(const Job& job, int size, Squares<Scalar>& squares) {
+    constexpr Format format = usual_format(family, dtype);
+    constexpr int kRoundSize = kTilesInFlight * kTileSize;
+    const int end = size / kRoundSize * kRoundSize;
+#pragma unroll 1
+    for (int index = threadIdx.x * kPackSize; index < end; index += kRoundSize) {
+      Packs packs[kTilesInFlight];
+      LW_UNROLL
+      for (int tile = 0; tile < kTilesInFlight; ++tile) {
+        packs[tile] = load<true>(job, format, index + tile * kTileSize, kPackSize);
+      }
+      LW_UNROLL
+      for (int tile = 0; tile < kTilesInFlight; ++tile) {
+        finish<true>(job, format, index + tile * kTileSize, kPackSize, packs[tile], squares);
+      }
+    }
+    return end;
+  }
+
+  // Returns this thread's share of the sums. `job.data` points at the chunk.
+  static LW_INLINE Sums run(const Job& job, int size, Dtype regular_dtype) {
+    Squares<Scalar> squares = {};
+    int done = 0;
+    if (regular_dtype == Dtype::kFloat32) {
+      done = run_regular<Dtype::kFloat32>(job, size, squares);
+    } else if (regular_dtype == Dtype::kBfloat16) {
+      done = run_regular<Dtype::kBfloat16>(job, size, squares);
+    } else if (regular_dtype == Dtype::kFloat16) {
+      done = run_regular<Dtype::kFloat16>(job, size, squares);
+    }
+#pragma unroll 1
+    for (int index = done + threadIdx.x * kPackSize; index < size; index += kTileSize) {
+      const Packs packs = load<false>(job, job.format, index, size - index);
+      finish<false>(job, job.format, index, size - index, packs, squares);
+    }
+    return {squares.weight, squares.gradient, squares.result};
+  }
+};
+
+// Moves a job's pointers to an element. Returns the weight dtype if the regular path applies.
+LW_INLINE Dtype seek(Family family, Job& job, Index index) {
+  const Dtype weight_dtype = job.format.dtype[kWeight];
+  bool regular = is_usual(family, weight_dtype, job.format);
+  LW_UNROLL
+  for (int stream = 0; stream < kStreamCount; ++stream) {
+    const Dtype dtype = job.format.dtype[stream];
+    if (dtype == Dtype::kAbsent) continue;
+    job.data[stream] += index * byte_width(dtype);
+    regular &= is_pack_aligned(job.data[stream], dtype);
+  }
+  return regular ? weight_dtype : Dtype::kAbsent;
+}
+
+}  // namespace layerwise

@@ -1,0 +1,63 @@
+// Reads the address and layout of many tensors at once, for the checks made before every step.
+//
+// This goes through DLPack's C exchange interface, which torch exports as a table of functions. It
+// needs no torch headers, and is about ten times faster than asking each tensor from Python.
+#pragma once
+
+#include <Python.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace layerwise {
+
+// The binary layouts of DLPack 1.x's DLTensor and DLPackExchangeAPI, as far as they are used here.
+struct TensorView {
+  char* data;
+  std::int64_t device;
+  std::int32_t ndim;
+  std::int32_t dtype;
+  const std::int64_t* shape;
+  const std::int64_t* strides;
+  std::uint64_t byte_offset;
+};
+
+struct ExchangeTable {
+  std::uint32_t major_version;
+  std::uint32_t minor_version;
+  void* unused[4];
+  int (*view)(void* tensor, TensorView* out);
+};
+
+struct Description {
+  std::vector<std::int64_t> addresses;
+  std::vector<std::int64_t> layouts;
+};
+
+// Returns false, with a Python exception set, if an item is not a tensor with strided storage.
+inline bool describe(const ExchangeTable& table, PyObject* tensor_type, PyObject* tensors,
+                     Description& description) {
+  const Py_ssize_t count = PyList_Size(tensors);
+  description.addresses.reserve(count);
+  description.layouts.reserve(count * 8);
+  for (Py_ssize_t index = 0; index < count; ++index) {
+    PyObject* tensor = PyList_GetItem(tensors, index);
+    if (!PyObject_TypeCheck(tensor, reinterpret_cast<PyTypeObject*>(tensor_type))) {
+      PyErr_SetString(PyExc_TypeError, "expected a tensor");
+      return false;
+    }
+    TensorView view;
+    if (table.view(tensor, &view) != 0) return false;
+    description.addresses.push_back(reinterpret_cast<std::intptr_t>(view.data) + view.byte_offset);
+    auto& layouts = description.layouts;
+    layouts.push_back(view.device);
+    layouts.push_back(std::int64_t{view.ndim} << 32 | static_cast<std::uint32_t>(view.dtype));
+    for (int dim = 0; dim < view.ndim; ++dim) {
+      layouts.push_back(view.shape[dim]);
+      layouts.push_back(view.strides[dim]);
+    }
+  }
+  return true;
+}
+
+}  // namespace layerwise

@@ -1,0 +1,32 @@
+// The number types that the rules are written over. A `Lanes` type names a float (`Real`) and an
+// unsigned integer (`Bits`) with the same number of lanes, and the few operations on them that have
+// no operator. This file has the scalar one; the CPU kernel adds a vector.
+#pragma once
+
+#ifdef __CUDACC__
+#define LW_INLINE __device__ __forceinline__
+#define LW_UNROLL _Pragma("unroll")
+#define LW_SHARED(Type, name) __shared__ Type name  // the emulator has its own
+#else
+#include <math.h>
+#define LW_INLINE inline __attribute__((always_inline))
+#define LW_UNROLL _Pragma("GCC unroll 8")
+#endif
+
+namespace layerwise {
+
+struct Scalar {
+  using Real = float;
+  using Bits = unsigned;
+
+  static LW_INLINE Real sqrt(Real x) { return sqrtf(x); }
+#ifdef __CUDACC__
+  static LW_INLINE Real real(Bits x) { return __uint_as_float(x); }
+  static LW_INLINE Bits bits(Real x) { return __float_as_uint(x); }
+#else
+  static LW_INLINE Real real(Bits x) { return __builtin_bit_cast(Real, x); }
+  static LW_INLINE Bits bits(Real x) { return __builtin_bit_cast(Bits, x); }
+#endif
+};
+
+}  // namespace layerwise

@@ -1,0 +1,104 @@
+// Between stored bits and float32. A 16-bit value sits in the low half of its lane.
+#pragma once
+
+#include "abi.h"
+#include "lanes.h"
+
+namespace layerwise {
+
+LW_INLINE constexpr int byte_width(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
+template <class L>
+LW_INLINE typename L::Real from_float16(typename L::Bits half) {
+#ifdef __CUDACC__
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<unsigned short>(half)));
+  return value;
+#else
+  const auto magnitude = (half & 0x7fffu) << 13;
+  const auto normal = magnitude + (112u << 23);  // the exponent biases are 127 and 15
+  const auto inf_or_nan = magnitude | (255u << 23);
+  // Lend a subnormal the leading one that it lacks, then subtract it as a float.
+  const auto subnormal = L::bits(L::real(normal + (1u << 23)) - 0x1p-14f);
+  const auto finite = magnitude < (1u << 23) ? subnormal : normal;
+  return L::real((magnitude < (31u << 23) ? finite : inf_or_nan) | (half & 0x8000u) << 16);
+#endif
+}
+
+template <class L>
+LW_INLINE typename L::Bits to_float16(typename L::Real value) {
+#ifdef __CUDACC__
+  unsigned short half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+  return half;
+#else
+  const auto magnitude = L::bits(value) & 0x7fffffffu;
+  const auto normal = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1u)) >> 13;
+  // The last place of 0.5f is that of a float16 subnormal, so the addition does the rounding.
+  const auto subnormal = L::bits(L::real(magnitude) + 0.5f) - (126u << 23);
+  auto half = magnitude < (113u << 23) ? subnormal : normal;
+  half = magnitude < (143u << 23) ? half : 0x7c00u;
+  half = magnitude <= (255u << 23) ? half : 0x7e00u;
+  return half | (L::bits(value) >> 16 & 0x8000u);
+#endif
+}
+
+// Rounding a NaN with many bits set would carry into the sign and leave a zero.
+template <class L>
+LW_INLINE typename L::Bits roundable_bits(typename L::Real value) {
+  return value == value ? L::bits(value) : 0x7fc00000u;
+}
+
+template <class L>
+LW_INLINE typename L::Real decode(Dtype dtype, typename L::Bits stored) {
+  if (dtype == Dtype::kBfloat16) return L::real(stored << 16);
+  if (dtype == Dtype::kFloat16) return from_float16<L>(stored);
+  return L::real(stored);
+}
+
+// Rounds to nearest, ties to even.
+template <class L>
+LW_INLINE typename L::Bits encode(Dtype dtype, typename L::Real value) {
+  if (dtype == Dtype::kBfloat16) {
+    const auto bits = roundable_bits<L>(value);
+    return (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+  }
+  if (dtype == Dtype::kFloat16) return to_float16<L>(value);
+  return L::bits(value);
+}
+
+// The float32 value of a weight and its remainder. The weight may have been edited since the
+// remainder was written, so a remainder that cannot belong to it is ignored.
+template <class L>
+LW_INLINE typename L::Real join_weight(Format format, typename L::Bits weight,
+                                       typename L::Bits remainder) {
+  const auto rounded = decode<L>(format.dtype[kWeight], weight);
+  if (format.dtype[kRemainder] == Dtype::kInt16) {
+    const auto sign_extended = (remainder ^ 0x8000u) - 0x8000u;
+    const auto exact = L::real(L::bits(rounded) + sign_extended);
+    return exact == exact ? exact : rounded;  // below a zero and above an infinity lie the NaNs
+  }
+  if (format.dtype[kRemainder] == Dtype::kFloat32) {
+    const auto exact = rounded + L::real(remainder);
+    return to_float16<L>(exact) == weight ? exact : rounded;
+  }
+  return rounded;
+}
+
+template <class L>
+LW_INLINE void split_weight(Format format, typename L::Real value, typename L::Bits& weight,
+                            typename L::Bits& remainder) {
+  if (format.dtype[kRemainder] == Dtype::kInt16) {
+    // Ties go away from zero: with ties to even the remainder would need a 65,537th value.
+    const auto bits = roundable_bits<L>(value);
+    weight = (bits + 0x8000u) >> 16;
+    remainder = bits & 0xffffu;
+    return;
+  }
+  weight = encode<L>(format.dtype[kWeight], value);
+  if (format.dtype[kRemainder] == Dtype::kFloat32) {
+    remainder = L::bits(value - from_float16<L>(weight));
+  }
+}
+
+}  // namespace layerwise

@@ -1,0 +1,74 @@
+"""One NVIDIA card, reached through CuPy. CuPy compiles and launches; torch owns all memory."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Kernel = Callable[[int, int, NDArray[np.void]], None]  # (blocks, threads, its one argument)
+
+# No fused multiply-add: every path through the kernel then rounds as the CPU kernel does.
+COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
+
+
+def problem(device: torch.device) -> str | None:
+    """Why the CUDA kernel cannot be used on a device, and what to do."""
+    if torch.version.cuda is None:
+        return "this build of torch is not for NVIDIA CUDA"
+    try:
+        importlib.import_module("cupy")
+    except ImportError as error:
+        major = torch.version.cuda.partition(".")[0]
+        return f"CuPy did not load ({error}). Run `pip install cupy-cuda{major}x`"
+    if torch.cuda.get_device_capability(device) < (7, 0):
+        return "the kernel needs compute capability 7.0 or later"
+    return None
+
+
+class Gpu:
+    def __init__(self, index: int) -> None:
+        import cupy
+
+        self._cupy = cupy
+        self._index = index
+        self.multiprocessors: int = torch.cuda.get_device_properties(index).multi_processor_count
+        compiler = cupy.cuda.nvrtc.getVersion()
+        modern = compiler >= (12, 1) and cupy.cuda.runtime.driverGetVersion() >= 12010
+        self.argument_bytes = 32764 if modern else 4096
+
+    def compile(self, source: str, name: str, defines: dict[str, int]) -> Kernel:
+        options = (*COMPILE_OPTIONS, *(f"-D{key}={value}" for key, value in defines.items()))
+        with self._cupy.cuda.Device(self._index):
+            kernel = self._cupy.RawKernel(source, name, options)
+            kernel.compile()
+
+        def launch(blocks: int, threads: int, argument: NDArray[np.void]) -> None:
+            # CuPy passes a one-element array by value, and is far quicker if it has no fields.
+            opaque = argument.view(f"V{argument.itemsize}")
+            stream = _Stream(torch.cuda.current_stream(self._index).cuda_stream)
+            with self._cupy.cuda.Device(self._index):
+                kernel((blocks,), (threads,), (opaque,), stream=stream)
+
+        return launch
+
+    def is_capturing(self) -> bool:
+        with torch.cuda.device(self._index):
+            return torch.cuda.is_current_stream_capturing()
+
+    def upload(self, table: NDArray[Any]) -> Tensor:
+        # Fresh pinned memory: the copy does not wait, and torch keeps the buffer until it is done.
+        pinned = torch.from_numpy(table.view(np.uint8)).pin_memory()
+        return pinned.to(torch.device("cuda", self._index), non_blocking=True)
+
+
+class _Stream:
+    """All that CuPy reads of a stream."""
+
+    def __init__(self, ptr: int) -> None:
+        self.ptr = ptr

@@ -1,0 +1,106 @@
+"""What other libraries' checkpoints mean."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim.optimizer import StateDict
+
+from .options import Group
+
+# Group keys that give an algorithm away. The first entry whose keys are all present wins.
+_SIGNATURES = (
+    ("lars", {"trust_coeff", "momentum"}),
+    ("lars", {"trust_coefficient", "momentum"}),
+    ("lamb", {"grad_averaging", "max_grad_norm"}),
+    ("adamw", {"amsgrad", "betas"}),
+    ("adamw", {"correct_bias", "betas"}),
+    ("muon", {"ns_steps"}),
+    ("sgd", {"dampening", "nesterov"}),
+    ("nadam", {"momentum_decay"}),
+    ("asgd", {"lambd"}),
+    ("rmsprop", {"alpha", "centered"}),
+    ("adadelta", {"rho"}),
+    ("adagrad", {"lr_decay"}),
+    ("adafactor", {"beta2_decay"}),
+    ("rprop", {"etas"}),
+    ("lbfgs", {"history_size"}),
+    ("radam", {"betas", "foreach", "decoupled_weight_decay"}),
+    ("adamax", {"betas", "foreach", "capturable"}),
+)
+
+# State that some well-known algorithm keeps. Other keys may be the user's, and are kept.
+STATE_KEYS = {"momentum_buffer", "exp_avg", "exp_avg_sq", "exp_inf", "square_avg", "sum", "mu"}
+
+# Switches in torch, timm and pytorch_optimizer that change the rule and have no equivalent here.
+_UNSUPPORTED = (
+    "amsgrad",
+    "caution",
+    "decoupled_decay",
+    "corrected_weight_decay",
+    "fixed_decay",
+    "rectify",
+    "adanorm",
+    "adam_debias",
+    "adam",
+)
+
+# These say how another library ran, not what it computed.
+_IRRELEVANT = ("foreach", "fused", "capturable", "differentiable", "max_lr_snapshot")
+
+
+def identify(group: Mapping[str, Any]) -> str | None:
+    """The algorithm that a group belongs to, if its keys tell."""
+    if "layerwise_rule" in group:
+        return str(group["layerwise_rule"])
+    return next((name for name, keys in _SIGNATURES if keys <= group.keys()), None)
+
+
+def with_step_per_parameter(state_dict: StateDict) -> StateDict:
+    """A shallow copy, in which a step count kept by a group has moved to its parameters."""
+    groups = [dict(group) for group in state_dict["param_groups"]]
+    states = dict(state_dict["state"])
+    for group in groups:
+        if "step" in group:
+            step = group.pop("step")
+            for key in group["params"]:
+                if states.get(key):
+                    states[key] = {"step": step, **states[key]}
+    return {**state_dict, "state": states, "param_groups": groups}
+
+
+def drop_foreign_options(saved: Group, max_grad_norm: float | None) -> None:
+    """Removes the keys that nothing here reads, and refuses any that would have mattered."""
+    for key in _UNSUPPORTED:
+        if saved.pop(key, False):
+            raise ValueError(
+                f"the checkpoint was trained with {key}=True, which has no equivalent here: "
+                "continue with the optimizer that wrote it, which LARC can wrap"
+            )
+    if "max_grad_norm" in saved:
+        limit = saved.pop("max_grad_norm")
+        limit = None if limit in (None, 0, math.inf) else float(limit)
+        if limit != max_grad_norm:
+            raise ValueError(
+                f"the checkpoint was trained with max_grad_norm={limit}, and this optimizer has "
+                f"{max_grad_norm}: construct it with max_grad_norm={limit}"
+            )
+    for key in _IRRELEVANT:
+        saved.pop(key, None)
+
+
+def import_timm_adaptation(saved: Group) -> None:
+    """timm adapts the groups that have weight decay, or all of them under `always_adapt`."""
+    if "always_adapt" in saved:
+        saved["adapt"] = bool(saved.pop("always_adapt") or saved["weight_decay"] != 0)
+
+
+def require_bias_correction(saved: Group) -> None:
+    for key in ("correct_bias", "bias_correction"):
+        if not saved.pop(key, True):
+            raise ValueError(
+                f"the checkpoint was trained with {key}=False, which this optimizer lacks: "
+                "load it into layerwise.compat.apex.FusedAdam"
+            )

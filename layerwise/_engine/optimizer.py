@@ -1,0 +1,164 @@
+"""The base classes of the public optimizers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar, overload
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT, StateDict
+
+from .._backends.interface import Controls, Family, Rule
+from . import checkpoint, options
+from .checks import check_members
+from .engine import Engine, Outcome
+from .options import Group, StepOptions
+from .work import Work
+
+Loss = TypeVar("Loss")
+
+
+class EngineOptimizer(Optimizer, ABC):
+    """An optimizer that has step options and an engine."""
+
+    _options: StepOptions
+
+    def _start(self) -> None:
+        """Creates everything that is not pickled."""
+        self._engine = Engine()
+        self._outcome: Outcome | None = None
+
+    @property
+    def backends_in_use(self) -> tuple[str, ...]:
+        """What ran the last step: any of `"cpu"`, `"cuda"` (the fused kernels) and `"torch"`."""
+        batches = self._outcome.plan.batches if self._outcome else ()
+        return tuple(sorted({batch.executor.name for batch in batches}))
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Asks GradScaler for `grad_scale` and `found_inf`, instead of unscaled gradients."""
+        return self._options.fused_unscale
+
+    def _controls(self) -> Controls:
+        found_inf = getattr(self, "found_inf", None)
+        return Controls(
+            max_grad_norm=self._options.max_grad_norm,
+            skip_nonfinite=self._options.skip_nonfinite,
+            loss_scale=getattr(self, "grad_scale", None),
+            found_inf=found_inf if isinstance(found_inf, Tensor) else None,  # 0 with no gradients
+        )
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], Loss]) -> Loss: ...
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes one step. A closure is called to make the gradients, and its loss is returned."""
+        return self._opaque_step(closure)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _opaque_step(self, closure: Callable[[], Any] | None) -> Any:
+        self._outcome = None  # it holds the old plan, whose memory a new one may need
+        return self._step(closure)
+
+    @abstractmethod
+    def _step(self, closure: Callable[[], Any] | None) -> Any: ...
+
+    def _picklable_options(self) -> StepOptions:
+        return replace(self._options, process_group=None)
+
+    def __repr__(self) -> str:
+        header, _, groups = super().__repr__().partition("\n")
+        return f"{header}{', '.join(self._options.changed())}\n{groups}"
+
+
+def evaluate(closure: Callable[[], Any] | None) -> Any:
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()
+
+
+class RuleOptimizer(EngineOptimizer):
+    """An optimizer that is fully described by a family and by the rule of each group."""
+
+    _family: ClassVar[Family]
+    _algorithm: ClassVar[str]  # recorded in checkpoints
+    _is_plain_rule: ClassVar[bool]  # LARC may add its ratio to the rule; not inherited
+
+    def __init__(self, params: ParamsT, defaults: Group, step_options: StepOptions) -> None:
+        self._options = step_options
+        self._start()
+        defaults = {
+            **defaults,
+            "layerwise_rule": self._algorithm,
+            "layerwise_format": checkpoint.FORMAT,
+        }
+        self._check_group(defaults, defaults)
+        super().__init__(params, defaults)
+        if isinstance(defaults["lr"], Tensor):  # later groups start from it, whatever schedulers do
+            defaults["lr"] = defaults["lr"].detach().clone()
+        self._watch_checkpoints()
+
+    @abstractmethod
+    def _rule(self, group: Group) -> Rule:
+        """Reads a group's options, and raises if any is bad."""
+
+    def _import_group(self, saved: Group) -> None:
+        """Rewrites, in place, the keys that another library saved a group with."""
+
+    def _check_group(self, group: Group, defaults: Group) -> None:
+        options.refuse_unread_trust_coefficient(group, defaults)
+        options.learning_rate(group["lr"], may_sync=True)
+        self._rule(group)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._check_group(param_group, self.defaults)
+            check_members([param_group])
+        except (TypeError, ValueError):
+            self.param_groups.pop()
+            raise
+        if isinstance(param_group["lr"], Tensor):
+            options.unshare_learning_rates(self.param_groups)
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        loss = evaluate(closure)
+        groups = self.param_groups
+        work = Work.of(self._family, groups, list(map(self._rule, groups)))
+        self._outcome = self._engine.step(work, self.state, self._options, self._controls())
+        return loss
+
+    def _watch_checkpoints(self) -> None:
+        checkpoint.export_on_save(self, self._family)
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Loads a checkpoint of this algorithm, or raises and changes nothing."""
+
+        def import_group(saved: Group, current: Group) -> None:
+            self._import_group(saved)
+            checkpoint.fill_missing(saved, current, self.defaults)
+            self._check_group(saved, self.defaults)
+
+        checkpoint.load(
+            self, state_dict, super().load_state_dict, self._family, self._algorithm, import_group
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_options": self._picklable_options()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        unpickling = "_engine" not in vars(self)  # load_state_dict comes through here too
+        super().__setstate__(state)
+        if unpickling:
+            self._start()
+            self._watch_checkpoints()
+        self._engine.forget()
+        self._outcome = None

@@ -1,0 +1,143 @@
+"""A step's tensors, checked and sorted onto backends once, and reused while nothing changes."""
+
+from __future__ import annotations
+
+from collections.abc import MutableMapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._backends import layout
+from .._backends.interface import Executor, Slot
+from .._backends.selection import NotFusableError, select
+from .._backends.selfcheck import MakeExecutor
+from . import checks
+from .state import MOMENT_KEYS, REMAINDER_KEY, ParamState, adopt
+from .work import Work, label
+
+State = MutableMapping[Tensor, Any]
+
+
+@dataclass(slots=True)
+class Batch:
+    """The parameters that one executor steps."""
+
+    executor: Executor
+    indices: list[int]  # into the work's parameters
+
+    def pick(self, tensors: list[Tensor]) -> list[Tensor]:
+        if len(self.indices) == len(tensors):
+            return tensors
+        return [tensors[index] for index in self.indices]
+
+
+class Plan:
+    """Making one either succeeds, or raises and leaves `state` as it was."""
+
+    def __init__(self, work: Work, state: State, backend: str) -> None:
+        checks.check_members(work.groups)
+        checks.check_disjoint(work)
+        self.params = work.params
+        self.group_indices = work.group_indices()
+        self._outline = _outline(work, backend)
+        self._outputs = work.outputs or []
+
+        adopted: list[ParamState] = []
+        slots: list[Slot] = []
+        members: dict[tuple[MakeExecutor, torch.device], list[int]] = {}
+        claimed: set[int] = set()
+        for index, param in enumerate(work.params):
+            try:
+                slot, entries = self._prepare(work, index, state.get(param) or {}, claimed)
+                operands = (slot.weight, work.gradients[index], slot.output)
+                make = select(backend, (tensor for tensor in operands if tensor is not None))
+            except checks.ParameterError as error:
+                raise ValueError(f"{label(work.groups, param)} {error}") from None
+            except NotFusableError as error:
+                raise ValueError(
+                    f'backend="fused" cannot step {label(work.groups, param)}: {error}. '
+                    'backend="auto" steps it in plain torch'
+                ) from None
+            slots.append(slot)
+            adopted.append(entries)
+            members.setdefault((make, param.device), []).append(index)
+
+        self.batches = [
+            Batch(
+                make(
+                    work.family, [slots[i] for i in indices], [work.gradients[i] for i in indices]
+                ),
+                indices,
+            )
+            for (make, _), indices in members.items()
+        ]
+        self._commit(work, state, adopted)
+
+    def _prepare(
+        self, work: Work, index: int, state: ParamState, claimed: set[int]
+    ) -> tuple[Slot, ParamState]:
+        weight, group = work.params[index], self.group_indices[index]
+        rule = work.rules[group]
+        checks.check_weight(weight, rule)
+        checks.check_gradient(work.gradients[index], weight, work.family, rule)
+        slot = Slot(weight, group, output=self._outputs[index] if self._outputs else None)
+        if work.family not in MOMENT_KEYS:
+            return slot, {}
+        entries = adopt(work.family, rule, weight, state, claimed)
+        slot.step, slot.remainder = entries["step"], entries.get(REMAINDER_KEY)
+        slot.first = entries.get(MOMENT_KEYS[work.family][0])
+        slot.second = entries.get("exp_avg_sq")
+        return slot, entries
+
+    def _commit(self, work: Work, state: State, adopted: Sequence[ParamState]) -> None:
+        """Stores the adopted state, and notes what `is_current` compares."""
+        self._states: list[ParamState] = []
+        if work.family in MOMENT_KEYS:
+            for param, entries in zip(work.params, adopted, strict=True):
+                param_state = state.setdefault(param, {})
+                param_state.pop(REMAINDER_KEY, None)  # left over, if the weight is no longer 16-bit
+                param_state.update(entries)
+                self._states.append(param_state)
+        self._entry_owners = [
+            owner for owner, entries in zip(self._states, adopted, strict=False) for _ in entries
+        ]
+        self._entry_keys = list(chain.from_iterable(adopted))
+        self._entries = [tensor for entries in adopted for tensor in entries.values()]
+        self._held = [*self.params, *self._outputs, *self._entries]
+        self._held_description = layout.describe(self._held)
+        gradients = layout.describe(work.gradients)
+        self._gradient_layouts = gradients.layouts
+        self._null_gradients = _count_nulls(gradients.addresses)
+
+    def is_current(self, work: Work, state: State, backend: str) -> bool:
+        """Whether every assumption still holds. It runs at each step, so it has no Python loop."""
+        if _outline(work, backend) != self._outline:
+            return False
+        if not (
+            all(map(is_, work.params, self.params))
+            and all(map(is_, work.outputs or (), self._outputs))
+            and all(map(is_, map(state.get, work.params), self._states))
+            and all(map(is_, map(dict.get, self._entry_owners, self._entry_keys), self._entries))
+        ):
+            return False
+        gradients = layout.describe(work.gradients)
+        return (
+            gradients.layouts == self._gradient_layouts
+            and _count_nulls(gradients.addresses) == self._null_gradients
+            and layout.describe(self._held) == self._held_description
+        )
+
+
+def _outline(work: Work, backend: str) -> object:
+    """The options that decide which tensors exist and which are acceptable."""
+    rules = [(bool(r.momentum), bool(r.weight_decay), r.trust.measure) for r in work.rules]
+    return work.family, work.counts, rules, work.outputs is None, backend
+
+
+def _count_nulls(addresses: bytes) -> int:
+    return len(addresses) // 8 - int(np.count_nonzero(np.frombuffer(addresses, np.uint64)))

@@ -1,0 +1,122 @@
+"""The optimizers whose step the kernels can take in their place, on their own state."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict
+
+from .._backends.interface import Decay, Family, Rule
+from . import checkpoint, foreign
+from .optimizer import RuleOptimizer
+from .options import Group
+from .rules import adam_rule, momentum_rule
+from .state import REMAINDER_KEY, as_torch_expects
+
+
+class Takeover(NamedTuple):
+    family: Family
+    rule: Callable[[Group], Rule]
+
+
+def _torch_adam_rule(group: Group) -> Rule:
+    return adam_rule(group, Decay.DECOUPLED if group["decoupled_weight_decay"] else Decay.COUPLED)
+
+
+_TORCH_OPTIMIZERS: dict[type, Takeover] = {
+    torch.optim.SGD: Takeover(Family.SGD, momentum_rule),
+    torch.optim.Adam: Takeover(Family.ADAM, _torch_adam_rule),
+    torch.optim.AdamW: Takeover(Family.ADAM, _torch_adam_rule),
+}
+
+
+def find(optimizer: Optimizer) -> Takeover | None:
+    """Exact classes only: a subclass may do anything in its step."""
+    if isinstance(optimizer, RuleOptimizer) and vars(type(optimizer)).get("_is_plain_rule"):
+        return Takeover(optimizer._family, optimizer._rule)
+    return _TORCH_OPTIMIZERS.get(type(optimizer))
+
+
+def needs_own_step(optimizer: Optimizer) -> bool:
+    """Whether an option is on that the kernels do not implement."""
+    return any(g.get("amsgrad") or g.get("differentiable") for g in optimizer.param_groups)
+
+
+def has_sparse_gradients(optimizer: Optimizer) -> bool:
+    params = chain.from_iterable(group["params"] for group in optimizer.param_groups)
+    return any(grad is not None and grad.is_sparse for grad in map(attrgetter("grad"), params))
+
+
+def step_in_place_of(optimizer: Optimizer, step: Callable[..., Any], *args: Any) -> Any:
+    """Calls `step(optimizer, *args)` so that hooks and schedulers see the optimizer step."""
+    mark_stepped(optimizer)
+    return Optimizer.profile_hook_step(step)(optimizer, *args)
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler warns about order
+
+
+def hand_back(optimizer: Optimizer, family: Family) -> None:
+    """Puts state that the kernels kept, or that we loaded, in the form that torch's step needs."""
+    if isinstance(optimizer, RuleOptimizer):
+        return
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if not optimizer.state.get(param):
+                continue
+            state = as_torch_expects(family, optimizer.state[param])
+            state.pop(REMAINDER_KEY, None)
+            step = state.pop("step", None)
+            state = {
+                key: value.to(param.dtype) if isinstance(value, Tensor) else value
+                for key, value in state.items()
+            }
+            if family is Family.ADAM and step is not None:
+                on_device = group.get("fused") or group.get("capturable")
+                state["step"] = step.to(param.device) if on_device else step
+            optimizer.state[param] = state
+
+
+def guard_checkpoints(optimizer: Optimizer, family: Family) -> None:
+    """Makes a torch optimizer save and load the kernels' state without loss."""
+    if isinstance(optimizer, RuleOptimizer) or "load_state_dict" in vars(optimizer):
+        return
+    checkpoint.export_on_save(optimizer, family)
+    # A weak reference, because a cycle would keep the state alive until a garbage collection.
+    vars(optimizer)["load_state_dict"] = partial(_load, weakref.ref(optimizer), family)
+
+
+def _load(reference: weakref.ref[Optimizer], family: Family, state_dict: StateDict) -> None:
+    optimizer = reference()
+    assert optimizer is not None
+
+    def import_group(saved: Group, current: Group) -> None:
+        if family is Family.ADAM:
+            _import_variant(saved)
+        checkpoint.fill_missing(saved, current, optimizer.defaults)
+        _TORCH_OPTIMIZERS[type(optimizer)].rule(saved)
+
+    def _import_variant(saved: Group) -> None:
+        variant = saved.pop("variant", "transformers" if "correct_bias" in saved else None)
+        decoupled = saved.get("decoupled_weight_decay", variant != "l2")
+        if variant == "transformers" or (type(optimizer) is torch.optim.AdamW and not decoupled):
+            raise ValueError(
+                f"the checkpoint has variant={variant or 'l2'!r} of weight decay, which "
+                f"{type(optimizer).__name__} lacks: load it into layerwise.AdamW"
+            )
+        if variant is not None:
+            saved["decoupled_weight_decay"] = decoupled
+        foreign.require_bias_correction(saved)
+
+    algorithm = "sgd" if family is Family.SGD else "adamw"
+    base_load = partial(type(optimizer).load_state_dict, optimizer)
+    checkpoint.load(optimizer, state_dict, base_load, family, algorithm, import_group)

@@ -1,0 +1,58 @@
+"""What one step is asked to do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress, repeat
+from operator import attrgetter, is_not
+
+from torch import Tensor
+
+from .._backends.interface import Family, Rule
+from .options import Group
+
+_gradient_of = attrgetter("grad")
+
+
+@dataclass(slots=True)
+class Work:
+    """The parameters that step, group after group, and what goes with each."""
+
+    family: Family
+    groups: Sequence[Group]
+    rules: list[Rule]  # one for each group
+    counts: list[int]  # how many of `params` each group has
+    params: list[Tensor]
+    gradients: list[Tensor]
+    outputs: list[Tensor] | None = None
+
+    @classmethod
+    def of(cls, family: Family, groups: Sequence[Group], rules: list[Rule]) -> Work:
+        """All the parameters that have a gradient."""
+        work = cls(family, groups, rules, [], [], [])
+        for group in groups:
+            params = group["params"]
+            work.add_group(params, list(map(_gradient_of, params)))
+        return work
+
+    def add_group(self, params: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
+        present = list(map(is_not, gradients, repeat(None)))
+        self.params += compress(params, present)
+        self.gradients += compress(gradients, present)  # type: ignore[arg-type]
+        self.counts.append(sum(present))
+
+    def group_indices(self) -> list[int]:
+        return [group for group, count in enumerate(self.counts) for _ in range(count)]
+
+
+def label(groups: Sequence[Group], param: Tensor) -> str:
+    """How a message refers to a parameter."""
+    for number, group in enumerate(groups):
+        for position, candidate in enumerate(group["params"]):
+            if candidate is param:
+                names = group.get("param_names", ())
+                if position < len(names):
+                    return f"parameter {names[position]!r}"
+                return f"parameter {position} of group {number}"
+    return "a parameter"

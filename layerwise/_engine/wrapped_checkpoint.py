@@ -1,0 +1,66 @@
+"""Checkpoints of an optimizer inside LARC, which may be one that we know nothing about."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict
+
+from . import checkpoint, foreign
+from .checks import check_companion
+from .options import Group
+from .state import ParamState
+
+# The state of torch's optimizers that is neither a scalar nor shaped like its parameter.
+_FACTORED_KEYS = ("row_var", "col_var")
+
+
+def save(optimizer: Optimizer) -> StateDict:
+    state_dict = optimizer.state_dict()
+    return checkpoint.with_plain_options(state_dict) if "param_groups" in state_dict else state_dict
+
+
+def load(optimizer: Optimizer, state_dict: StateDict, check_group: Callable[[Group], None]) -> None:
+    """Loads through the optimizer's own loader, and undoes that if the result does not fit."""
+    state, groups = optimizer.state, optimizer.param_groups
+    has_own_loader = "load_state_dict" in vars(optimizer) or (
+        type(optimizer).load_state_dict is not Optimizer.load_state_dict
+    )
+    try:
+        if has_own_loader:
+            optimizer.load_state_dict(state_dict)
+        else:
+            with optimizer.register_load_state_dict_pre_hook(_check):
+                optimizer.load_state_dict(state_dict)
+        for loaded, previous in zip(optimizer.param_groups, groups, strict=True):
+            checkpoint.fill_missing(loaded, previous, optimizer.defaults)
+            check_group(loaded)
+    except Exception:
+        if optimizer.state is not state:
+            optimizer.state = state
+        if optimizer.param_groups is not groups:
+            optimizer.param_groups = groups
+        raise
+
+
+def _check(optimizer: Optimizer, state_dict: StateDict) -> None:
+    algorithm = foreign.identify(optimizer.defaults)
+    checkpoint.check_fit(optimizer.param_groups, state_dict, algorithm)
+    if type(optimizer).__module__.startswith("torch.optim") and algorithm != "lbfgs":
+        checkpoint.check_states(optimizer.param_groups, state_dict, _check_shapes)
+
+
+def _check_shapes(param: Tensor, state: ParamState) -> None:
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.ndim:
+            shape = _factored_shape(key, param) if key in _FACTORED_KEYS else param.shape
+            check_companion(f"its {key}", value, param.new_empty((), device="meta").expand(shape))
+
+
+def _factored_shape(key: str, param: Tensor) -> list[int]:
+    shape = list(param.shape)
+    if len(shape) > 1:
+        shape[-1 if key == "row_var" else -2] = 1
+    return shape

@@ -1,0 +1,89 @@
+"""AdamW in one fused pass."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ._backends.interface import Decay, EpsPlacement, Family, Rule
+from ._engine import foreign, options
+from ._engine.optimizer import RuleOptimizer
+from ._engine.options import Backend, Group, StepOptions
+from ._engine.rules import adam_rule
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_VARIANTS = {
+    "torch": (Decay.DECOUPLED, EpsPlacement.AFTER_CORRECTION),
+    "l2": (Decay.COUPLED, EpsPlacement.AFTER_CORRECTION),
+    "transformers": (Decay.AFTER_STEP, EpsPlacement.BEFORE_CORRECTION),
+}
+
+
+class AdamW(RuleOptimizer):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2017, arXiv:1711.05101).
+
+    With moments m and v, cᵢ = 1 − βᵢᵗ, r = (m/c₁) / (√(v/c₂) + eps) and weight decay λ::
+
+        "torch"          w ← w − lr · (r + λw)                 as torch.optim.AdamW
+        "l2"             g ← g + λw first; w ← w − lr · r      as torch.optim.Adam
+        "transformers"   w ← (1 − lr·λ)(w − lr · (√c₂/c₁) · m / (√v + eps))
+
+    Args:
+        variant: One of the three above. The last is the AdamW of transformers 4.
+        max_grad_norm, skip_nonfinite, fused_unscale, process_group, backend: See `LARC`.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> optimizer = layerwise.AdamW(model.parameters(), lr=1e-3, max_grad_norm=1.0)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> optimizer.step()
+    """
+
+    _family = Family.ADAM
+    _algorithm = "adamw"
+    _is_plain_rule = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        *,
+        variant: Literal["torch", "l2", "transformers"] = "torch",
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        fused_unscale: bool = False,
+        process_group: ProcessGroup | None = None,
+        backend: Backend = "auto",
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "variant": variant,
+            "maximize": maximize,
+        }
+        step_options = StepOptions(
+            max_grad_norm, skip_nonfinite, fused_unscale, process_group, backend
+        )
+        super().__init__(params, defaults, step_options)
+
+    def _rule(self, group: Group) -> Rule:
+        decay, eps_placement = _VARIANTS[options.choice("variant", group["variant"], _VARIANTS)]
+        return adam_rule(group, decay, eps_placement=eps_placement)
+
+    def _import_group(self, saved: Group) -> None:
+        if "decoupled_weight_decay" in saved:  # torch
+            saved["variant"] = "torch" if saved.pop("decoupled_weight_decay") else "l2"
+        if "correct_bias" in saved:  # transformers 4
+            saved["variant"] = "transformers"
+        foreign.require_bias_correction(saved)
+        foreign.drop_foreign_options(saved, self._options.max_grad_norm)

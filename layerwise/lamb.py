@@ -1,0 +1,105 @@
+"""LAMB: AdamW whose step in each layer is in proportion to that layer's weights."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ._backends.interface import Decay, Family, Measure, Rule, Trust
+from ._engine import foreign, options
+from ._engine.optimizer import RuleOptimizer
+from ._engine.options import Backend, Group, StepOptions
+from ._engine.rules import adam_rule, is_adapted
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+class LAMB(RuleOptimizer):
+    """Layer-wise adaptive moments (You et al., 2019, arXiv:1904.00962).
+
+    For each tensor, with Adam's corrected moments m and v, and weight decay λ::
+
+        u = m / (√v + eps) + λw
+        w ← w − lr · (‖w‖ / ‖u‖) · u
+
+    The ratio is 1 if either norm is zero, and in groups with `adapt=False`. Nothing is capped or
+    clipped unless asked for.
+
+    Args:
+        bias_correction: Divide the moments by 1 − βᵗ.
+        grad_averaging: Add (1 − β₁)g to m, rather than g.
+        trust_bounds: `(low, high)` to clamp the ratio to.
+        max_grad_norm, skip_nonfinite, fused_unscale, process_group, backend: See `LARC`.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> optimizer = layerwise.LAMB(layerwise.param_groups(model, 0.01), max_grad_norm=1.0)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> optimizer.step()
+    """
+
+    _family = Family.ADAM
+    _algorithm = "lamb"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        *,
+        bias_correction: bool = True,
+        grad_averaging: bool = True,
+        trust_bounds: tuple[float, float] | None = None,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        fused_unscale: bool = False,
+        process_group: ProcessGroup | None = None,
+        backend: Backend = "auto",
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "bias_correction": bias_correction,
+            "grad_averaging": grad_averaging,
+            "trust_bounds": trust_bounds,
+            "maximize": maximize,
+            "adapt": True,
+        }
+        step_options = StepOptions(
+            max_grad_norm, skip_nonfinite, fused_unscale, process_group, backend
+        )
+        super().__init__(params, defaults, step_options)
+
+    def _rule(self, group: Group) -> Rule:
+        measure = Measure.UPDATE if is_adapted(group) else Measure.NONE
+        return adam_rule(
+            group,
+            Decay.DECOUPLED,
+            Trust(measure, bounds=_bounds(group["trust_bounds"])),
+            bias_correction=group["bias_correction"],
+            grad_averaging=group["grad_averaging"],
+        )
+
+    def _import_group(self, saved: Group) -> None:
+        if "trust_clip" in saved:  # timm
+            saved["trust_bounds"] = (0.0, 1.0) if saved.pop("trust_clip") else None
+        foreign.import_timm_adaptation(saved)
+        foreign.drop_foreign_options(saved, self._options.max_grad_norm)
+
+
+def _bounds(value: object) -> tuple[float, float]:
+    if value is None:
+        return 0.0, math.inf
+    low, high = options.pair("trust_bounds", value)
+    if not (0 <= low <= high and low < math.inf):
+        raise ValueError(f"trust_bounds must be (low, high) with 0 <= low <= high, not {value!r}")
+    return low, high
