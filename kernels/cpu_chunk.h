@@ -44,7 +44,9 @@ LW_INLINE void load(const char* address, Dtype dtype, Vector::Bits& bits) {
   if (byte_width(dtype) == 4) {
     bits = load_unaligned<Vector::Bits>(address);
   } else {
-    bits = __builtin_convertvector(load_unaligned<Vector::Narrow>(address), Vector::Bits);
+    // Spelled out, as g++ 12 makes four instructions of __builtin_convertvector and one of this.
+    const auto n = load_unaligned<Vector::Narrow>(address);
+    bits = Vector::Bits{n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7]};
   }
 }
 
@@ -55,7 +57,13 @@ LW_INLINE void store(char* address, Dtype dtype, Scalar::Bits bits) {
 
 LW_INLINE void store(char* address, Dtype dtype, Vector::Bits bits) {
   if (byte_width(dtype) == 4) return store_unaligned(address, bits);
+#if __has_builtin(__builtin_shufflevector)
+  using Halves = std::uint16_t __attribute__((vector_size(32)));
+  const auto h = reinterpret_cast<Halves>(bits);
+  store_unaligned(address, __builtin_shufflevector(h, h, 0, 2, 4, 6, 8, 10, 12, 14));
+#else
   store_unaligned(address, __builtin_convertvector(bits, Vector::Narrow));
+#endif
 }
 
 template <Family family, Stage stage>

@@ -30,7 +30,7 @@ LW_INLINE void set_lane(Pack& pack, Dtype dtype, int lane, unsigned value) {
   if (byte_width(dtype) == 4) {
     pack.word[lane] = value;
   } else {
-    pack.word[lane / 2] |= value << lane % 2 * 16;
+    pack.word[lane / 2] |= (value & 0xffffu) << lane % 2 * 16;
   }
 }
 
@@ -178,6 +178,7 @@ struct ChunkWalk {
 #pragma unroll 1
     for (int index = done + threadIdx.x * kPackSize; index < size; index += kTileSize) {
       const Packs packs = load<false>(job, job.format, index, size - index);
+      asm volatile("" ::: "memory");  // reread the job from shared memory, or registers spill
       finish<false>(job, job.format, index, size - index, packs, squares);
     }
     return {squares.weight, squares.gradient, squares.result};

@@ -42,6 +42,7 @@ LW_INLINE Sums block_sum(Sums sums, BlockScratch& scratch) {
 
 LW_INLINE Sums block_sum(const Sums* terms, int count, BlockScratch& scratch) {
   Sums sums = {};
+#pragma unroll 2
   for (int index = threadIdx.x; index < count; index += THREADS) sums = sums + terms[index];
   return block_sum(sums, scratch);
 }

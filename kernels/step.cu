@@ -120,6 +120,7 @@ LW_INLINE void report(const Launch& launch, Item item, Sums sums, BlockScratch& 
 LW_INLINE void close_step(const Launch& launch) {
   const Step& step = launch.step;
   const bool stepped = runs(step, kApply) && !is_skipped(step);
+#pragma unroll 1
   for (int tensor = threadIdx.x; tensor < step.tensor_count; tensor += THREADS) {
     if (stepped) count_step(step.tensors[tensor]);
     for (int pass = 0; pass < kPassCount; ++pass) *counter_of(launch, Pass(pass), tensor) = 0;

@@ -1,4 +1,5 @@
-// Between stored bits and float32. A 16-bit value sits in the low half of its lane.
+// Between stored bits and float32. A 16-bit value sits in the low half of its lane: a load clears the
+// high half, and a store ignores it.
 #pragma once
 
 #include "abi.h"
@@ -46,7 +47,7 @@ LW_INLINE typename L::Bits to_float16(typename L::Real value) {
 // Rounding a NaN with many bits set would carry into the sign and leave a zero.
 template <class L>
 LW_INLINE typename L::Bits roundable_bits(typename L::Real value) {
-  return value == value ? L::bits(value) : 0x7fc00000u;
+  return L::bits(value == value ? value : Scalar::real(0x7fc00000u));
 }
 
 template <class L>
@@ -92,7 +93,7 @@ LW_INLINE void split_weight(Format format, typename L::Real value, typename L::B
     // Ties go away from zero: with ties to even the remainder would need a 65,537th value.
     const auto bits = roundable_bits<L>(value);
     weight = (bits + 0x8000u) >> 16;
-    remainder = bits & 0xffffu;
+    remainder = bits;
     return;
   }
   weight = encode<L>(format.dtype[kWeight], value);

@@ -13,8 +13,14 @@ from torch import Tensor
 
 Kernel = Callable[[int, int, NDArray[np.void]], None]  # (blocks, threads, its one argument)
 
-# No fused multiply-add: every path through the kernel then rounds as the CPU kernel does.
-COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
+COMPILE_OPTIONS = (
+    "--std=c++17",
+    "--fmad=false",  # or the compiler fuses differently on different paths, which then round apart
+    # Exact rounding costs a subroutine call for each element, and no load stays in flight across
+    # one. These are within two units in the last place.
+    "--prec-div=false",
+    "--prec-sqrt=false",
+)
 
 
 def problem(device: torch.device) -> str | None:

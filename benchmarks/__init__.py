@@ -1,0 +1,1 @@
+"""Timings of whole optimizer steps. Run `python -m benchmarks --help`."""
