@@ -14,7 +14,7 @@ setup(
     ext_modules=[
         Extension(
             "layerwise._native",
-            sources=["kernels/cpu.cpp", "kernels/module.cpp"],
+            sources=sorted(str(source) for source in Path("kernels").glob("*.cpp")),
             depends=sorted(str(header) for header in Path("kernels").glob("*.h")),
             define_macros=[("Py_LIMITED_API", "0x030A0000")],
             extra_compile_args=[
@@ -23,7 +23,7 @@ setup(
                 "-g0",
                 "-fvisibility=hidden",
                 "-fno-math-errno",  # or square roots are not vectorised
-                "-ffp-contract=off",  # every instruction set rounds alike
+                "-ffp-contract=off",  # the source says where to fuse, so that all loops round alike
                 "-Wno-psabi",  # vectors are passed only to functions that are always inlined
                 *COMPILE_OPENMP,
             ],

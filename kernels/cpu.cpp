@@ -1,14 +1,14 @@
 // Spreads a step over torch's OpenMP threads.
 //
 // A thread takes a whole tensor through all its passes, so the later ones find it in cache and
-// nobody waits. Only tensors too large to balance that way are shared. Either way a tensor is summed
-// in the same chunks and the same order, so results do not depend on the number of threads.
+// nobody waits. Only tensors too large to balance that way are shared. Either way a tensor is
+// summed in the same chunks and the same order, so results do not depend on the number of threads.
 
 #include "cpu.h"
 
 #include <algorithm>
 
-#include "cpu_chunk.h"
+#include "job.h"
 
 namespace layerwise {
 namespace {
@@ -16,19 +16,10 @@ namespace {
 // Below this, waking a thread takes longer than the work that it would do.
 constexpr Index kElementsPerThread = 16384;
 
-WalkFunction choose_walk(Family family, bool portable) {
-  switch (family) {
-    case Family::kSgd: return layerwise::choose_walk<Family::kSgd>(portable);
-    case Family::kAdam: return layerwise::choose_walk<Family::kAdam>(portable);
-    case Family::kRescaleGradient: return layerwise::choose_walk<Family::kRescaleGradient>(portable);
-    default: return layerwise::choose_walk<Family::kRescaleUpdate>(portable);
-  }
-}
-
 class CpuStep {
  public:
   explicit CpuStep(const CpuLaunch& launch)
-      : launch_(launch), step_(launch.step), walk_(choose_walk(launch.family, launch.portable)) {
+      : launch_(launch), step_(launch.step), walk_(choose_walk(launch.portable)) {
     Index elements = 0;
     for (int tensor = 0; tensor < step_.tensor_count; ++tensor) elements += size(tensor);
     threads_ = elements < 2 * kElementsPerThread ? 1 : launch.threads;
@@ -122,7 +113,8 @@ class CpuStep {
     if (is_idle(launch_.family, step_, pass, job)) return;
     const Index begin = Index{chunk} * launch_.chunk_size;
     const Index end = std::min(begin + launch_.chunk_size, size(tensor));
-    step_.partials[step_.tensors[tensor].first_chunk + chunk] = walk_(job, begin, end);
+    step_.partials[step_.tensors[tensor].first_chunk + chunk] =
+        walk_(launch_.family, job, begin, end);
   }
 
   void add_chunks(int tensor, Pass pass) {
@@ -134,7 +126,7 @@ class CpuStep {
 
   const CpuLaunch& launch_;
   const Step& step_;
-  const WalkFunction walk_;
+  const Walk walk_;
   int threads_;
   int shared_count_ = 0;  // this many of the largest tensors are split among the threads
 };
@@ -143,6 +135,12 @@ class CpuStep {
 
 void step_on_cpu(const CpuLaunch& launch) { CpuStep(launch).run(); }
 
-const char* cpu_instruction_set() { return has_avx2() ? "AVX2" : "portable"; }
+Walk choose_walk([[maybe_unused]] bool portable) {
+#ifdef __x86_64__
+  if (!portable && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    return walk_avx2;
+#endif
+  return walk_portable;
+}
 
 }  // namespace layerwise

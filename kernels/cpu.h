@@ -18,6 +18,11 @@ struct CpuLaunch {
 
 void step_on_cpu(const CpuLaunch& launch);
 
-const char* cpu_instruction_set();
+// Takes a job through the elements from `begin` to `end`, in one instruction set.
+struct Job;
+using Walk = Sums (*)(Family family, const Job& job, Index begin, Index end);
+Sums walk_avx2(Family family, const Job& job, Index begin, Index end);
+Sums walk_portable(Family family, const Job& job, Index begin, Index end);
+Walk choose_walk(bool portable);
 
 }  // namespace layerwise

@@ -22,7 +22,8 @@ struct alignas(8) HalfPack {
 
 LW_INLINE unsigned lane_of(const Pack& pack, Dtype dtype, int lane) {
   if (byte_width(dtype) == 4) return pack.word[lane];
-  return pack.word[lane / 2] >> lane % 2 * 16 & 0xffffu;
+  const unsigned short half = pack.word[lane / 2] >> lane % 2 * 16;
+  return dtype == Dtype::kInt16 ? static_cast<short>(half) : half;
 }
 
 // For a pack that starts out zero.

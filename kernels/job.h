@@ -12,6 +12,7 @@ struct Job {
   Format format;
   Stage stage;
   float ratio;
+  bool needs_all_sums;  // rather than only those that this stage usually exists for
 };
 
 LW_INLINE Sums operator+(const Sums& a, const Sums& b) {
@@ -71,6 +72,7 @@ LW_INLINE Job make_job(Family family, const Step& step, const Tensor& tensor, vo
   job.format = tensor.format;
   job.stage = stage_of(step, rule, pass);
   job.ratio = ratio.value;
+  job.needs_all_sums = step.observe || (pass == kMeasure && rule.measure == Measure::kJoint);
   job.coefficients = fold(family, rule, ratio, clip, tensor.step ? *tensor.step : 0);
   job.coefficients.unscale = step.loss_scale ? 1 / *step.loss_scale : 1;
   return job;

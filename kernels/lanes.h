@@ -20,6 +20,8 @@ struct Scalar {
   using Bits = unsigned;
 
   static LW_INLINE Real sqrt(Real x) { return sqrtf(x); }
+  // Spelled out, because a compiler left to itself fuses differently in different loops.
+  static LW_INLINE Real multiply_add(Real a, Real b, Real c) { return fmaf(a, b, c); }
 #ifdef __CUDACC__
   static LW_INLINE Real real(Bits x) { return __uint_as_float(x); }
   static LW_INLINE Bits bits(Real x) { return __float_as_uint(x); }

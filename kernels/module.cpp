@@ -35,7 +35,7 @@ PyObject* launch(PyObject*, PyObject* bytes) {
 }
 
 PyObject* instruction_set(PyObject*, PyObject*) {
-  return PyUnicode_FromString(cpu_instruction_set());
+  return PyUnicode_FromString(choose_walk(false) == walk_portable ? "portable" : "AVX2");
 }
 
 PyObject* to_bytes(const std::vector<std::int64_t>& words) {

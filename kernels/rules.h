@@ -151,6 +151,11 @@ struct Squares {
   typename L::Real weight, gradient, result;
 };
 
+template <class L>
+LW_INLINE void add_square(typename L::Real x, typename L::Real& sum) {
+  sum = L::multiply_add(x, x, sum);
+}
+
 // Advances the moments if this stage does, and returns the step for a rate of 1.
 template <Family family, Stage stage, class L>
 LW_INLINE typename L::Real direction(const Coefficients& c, typename L::Real weight,
@@ -158,19 +163,17 @@ LW_INLINE typename L::Real direction(const Coefficients& c, typename L::Real wei
   auto first = L::real(element.stored[kFirst]);
   auto second = L::real(element.stored[kSecond]);
   if (writes(family, stage, kFirst)) {
-    first = c.momentum * first + c.gradient_share * gradient;
+    first = L::multiply_add(c.momentum, first, c.gradient_share * gradient);
     element.stored[kFirst] = L::bits(first);
   }
-  if (family == Family::kSgd) {
-    // A select, because 0 * inf would turn an infinite step into a NaN.
-    return c.lookahead == 0 ? first : c.moment_factor * first + gradient;
-  }
+  if (family == Family::kSgd)
+    return L::multiply_add(c.lookahead, gradient, c.moment_factor * first);
   if (writes(family, stage, kSecond)) {
-    second = c.beta2 * second + c.square_share * gradient * gradient;
+    second = L::multiply_add(c.square_share * gradient, gradient, c.beta2 * second);
     element.stored[kSecond] = L::bits(second);
   }
   const auto root = L::sqrt(second + c.eps_inside) + c.eps_outside;
-  return c.moment_factor * first / root + c.decoupled_decay * weight;
+  return L::multiply_add(c.decoupled_decay, weight, c.moment_factor * first / root);
 }
 
 template <Stage stage, class L>
@@ -183,8 +186,8 @@ LW_INLINE void rescale_update(const Coefficients& c, Format format, Element<L>& 
     element.stored[kWeight] = encode<L>(format.dtype[kWeight], before + c.rate * (after - before));
     after = decode<L>(format.dtype[kWeight], element.stored[kWeight]);
   }
-  squares.weight += before * before;
-  squares.result += (after - before) * (after - before);
+  add_square<L>(before, squares.weight);
+  add_square<L>(after - before, squares.result);
 }
 
 // Takes one element (or one vector of them) through a stage. The caller loads the streams that
@@ -196,31 +199,31 @@ LW_INLINE void transform(const Coefficients& c, Format format, Element<L>& eleme
 
   auto& stored = element.stored;
   const auto unscaled = c.unscale * decode<L>(format.dtype[kGradient], stored[kGradient]);
-  if (stage != Stage::kFinish) squares.gradient += unscaled * unscaled;
+  if (stage != Stage::kFinish) add_square<L>(unscaled, squares.gradient);
   if (stage == Stage::kGradientNorm) return;
 
   const auto weight = join_weight<L>(format, stored[kWeight], stored[kRemainder]);
-  if (stage != Stage::kFinish) squares.weight += weight * weight;
+  if (stage != Stage::kFinish) add_square<L>(weight, squares.weight);
   // The two terms may nearly cancel, so the ratio multiplies their sum and not each of them.
-  const auto decayed = c.signed_clip * unscaled + c.coupled_decay * weight;
+  const auto decayed = L::multiply_add(c.coupled_decay, weight, c.signed_clip * unscaled);
   if (stage == Stage::kNorms) {
-    squares.result += decayed * decayed;
+    add_square<L>(decayed, squares.result);
     return;
   }
   const auto gradient = c.gradient_factor * decayed;
   if (family == Family::kRescaleGradient) {
-    squares.result += gradient * gradient;
+    add_square<L>(gradient, squares.result);
     stored[kOutput] = encode<L>(format.dtype[kOutput], gradient);
     return;
   }
 
   const auto update = direction<family, stage>(c, weight, gradient, element);
   if (stage == Stage::kAdvance) {
-    squares.result += update * update;
+    add_square<L>(update, squares.result);
     return;
   }
-  const auto stepped = weight - c.rate * update;
-  squares.result += (stepped - weight) * (stepped - weight);
+  const auto stepped = L::multiply_add(-c.rate, update, weight);
+  add_square<L>(stepped - weight, squares.result);
   split_weight<L>(format, stepped, stored[kWeight], stored[kRemainder]);
   stored[kOutput] = encode<L>(format.dtype[kOutput], stepped);
 }

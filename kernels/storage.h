@@ -1,5 +1,5 @@
-// Between stored bits and float32. A 16-bit value sits in the low half of its lane: a load clears the
-// high half, and a store ignores it.
+// Between stored bits and float32. A load widens a 16-bit value to its lane, with its sign if it is
+// a kInt16, and a store keeps the low half.
 #pragma once
 
 #include "abi.h"
@@ -75,8 +75,7 @@ LW_INLINE typename L::Real join_weight(Format format, typename L::Bits weight,
                                        typename L::Bits remainder) {
   const auto rounded = decode<L>(format.dtype[kWeight], weight);
   if (format.dtype[kRemainder] == Dtype::kInt16) {
-    const auto sign_extended = (remainder ^ 0x8000u) - 0x8000u;
-    const auto exact = L::real(L::bits(rounded) + sign_extended);
+    const auto exact = L::real(L::bits(rounded) + remainder);
     return exact == exact ? exact : rounded;  // below a zero and above an infinity lie the NaNs
   }
   if (format.dtype[kRemainder] == Dtype::kFloat32) {

@@ -56,7 +56,9 @@ def test_python_and_cpp_agree_on_every_record_and_enum():
         name = str(dtype or "absent").removeprefix("torch.")
         claims.append(f"int(Dtype::{constant(name)}) == {code}")
 
-    source = '#include <type_traits>\n#include "cuda_words.h"\n#include "step.cu"\n#include "cpu.h"\n'
+    source = (
+        '#include <type_traits>\n#include "cuda_words.h"\n#include "step.cu"\n#include "cpu.h"\n'
+    )
     source += "namespace layerwise {" + "".join(f"static_assert({c});\n" for c in claims) + "}"
     source += f"/* {joined_source('step.cu')}{joined_source('cpu.h')} */"  # so that edits rebuild
     defines = [f"-D{key}={value}" for key, value in SMALL.defines(Family.SGD, 7).items()]
@@ -118,7 +120,10 @@ def test_results_do_not_depend_on_the_grid_or_the_order(case, multiprocessors, e
     params = make_params([(9000,), (3, 5), (2048,)])
     twins = clone_params(params)
     give_gradients(params, twins)
-    for weights, backend in [(params, None), (twins, emulated_backend(multiprocessors=multiprocessors))]:
+    for weights, backend in [
+        (params, None),
+        (twins, emulated_backend(multiprocessors=multiprocessors)),
+    ]:
         emulate(backend)
         optimizer = case.make(weights, max_grad_norm=1.0)
         for _ in range(3):
@@ -187,7 +192,7 @@ def test_capturing_the_first_step_is_refused(gpu):
 
 def test_the_self_check_stops_a_wrong_kernel(emulate, monkeypatch):
     source = joined_source("step.cu")
-    wrong = source.replace("weight - c.rate * update", "weight - 1.01f * c.rate * update")
+    wrong = source.replace("(-c.rate, update", "(-1.01f * c.rate, update")
     assert wrong != source
     monkeypatch.setattr(cuda, "joined_source", lambda name: wrong)
     emulate(CudaBackend(EmulatedGpu(), SMALL))

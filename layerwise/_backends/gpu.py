@@ -15,7 +15,7 @@ Kernel = Callable[[int, int, NDArray[np.void]], None]  # (blocks, threads, its o
 
 COMPILE_OPTIONS = (
     "--std=c++17",
-    "--fmad=false",  # or the compiler fuses differently on different paths, which then round apart
+    "--fmad=false",  # the source says where to fuse, so that all its paths round alike
     # Exact rounding costs a subroutine call for each element, and no load stays in flight across
     # one. These are within two units in the last place.
     "--prec-div=false",

@@ -16,7 +16,9 @@ namespace emulator {
 using Clock = void*;
 inline Clock new_clock() { return __tsan_create_fiber(0); }
 inline Clock current_clock() { return __tsan_get_current_fiber(); }
-inline void use_clock(Clock clock) { __tsan_switch_to_fiber(clock, __tsan_switch_to_fiber_no_sync); }
+inline void use_clock(Clock clock) {
+  __tsan_switch_to_fiber(clock, __tsan_switch_to_fiber_no_sync);
+}
 inline void release(const void* token) { __tsan_release(const_cast<void*>(token)); }
 inline void acquire(const void* token) { __tsan_acquire(const_cast<void*>(token)); }
 #else

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml setup.cfg setup.py $(wildcard kernels/*)
+
+.PHONY: demo test lint benchmark gpu-check
+
+demo: .venv/installed-demo
+	$(BIN)/python examples/digits.py
+
+test: .venv/installed-dev
+	$(BIN)/python -c "import layerwise._native"
+	$(BIN)/python -m pytest -q -n 2
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: .venv/installed-dev
+	$(BIN)/python -m benchmarks
+
+# Uses the Python at hand, and installs nothing.
+gpu-check:
+	$(PYTHON) -m tests.gpu_check $(or $(OUT),gpu-check)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# An editable install, which also compiles the CPU kernel.
+.venv/installed-%: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

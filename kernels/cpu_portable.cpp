@@ -1,0 +1,37 @@
+// The CPU loops for any processor, in whatever vector instructions the compiler has by default.
+
+#include "cpu_chunk.h"
+
+namespace layerwise {
+namespace {
+
+struct Portable : EightLanes {
+  using Halves = std::int16_t __attribute__((vector_size(2 * kLanes)));
+
+  static LW_INLINE Real sqrt(Real x) {
+    for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+    return x;
+  }
+
+  template <class Factor>
+  static LW_INLINE Real multiply_add(Factor a, Real b, Real c) {
+    return a * b + c;
+  }
+
+  static LW_INLINE Bits load_halves(const char* address, bool is_signed) {
+    const Bits extended = __builtin_convertvector(load_unaligned<Halves>(address), Bits);
+    return is_signed ? extended : extended & 0xffffu;
+  }
+
+  static LW_INLINE void store_halves(char* address, Bits bits) {
+    store_unaligned(address, __builtin_convertvector(bits, Halves));
+  }
+};
+
+}  // namespace
+
+Sums walk_portable(Family family, const Job& job, Index begin, Index end) {
+  return walk<Portable>(family, job, begin, end);
+}
+
+}  // namespace layerwise
