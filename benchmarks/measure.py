@@ -47,7 +47,7 @@ def interleave(
     prepare: Action = lambda: None,
     warm_up: int = 2,
 ) -> dict[str, Timing]:
-    """Times each action once a round, in shuffled order, so that drift falls on all of them alike."""
+    """Times each action once a round, in shuffled order, so that drift falls on all alike."""
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in actions}
     order = random.Random(0)
     for _ in range(warm_up + rounds):
@@ -65,7 +65,7 @@ def interleave(
 
 def cpu_host_ms(step: Action, rounds: int = 30) -> float:
     """The time of one of our CPU steps with the kernel left out."""
-    with mock.patch.object(extension.native, "step", lambda launch: None):
+    with mock.patch.object(extension.native, "step", id):
         return interleave({"step": step}, torch.device("cpu"), rounds)["step"].ms
 
 

@@ -5,6 +5,8 @@ from .groups import param_groups
 from .lamb import LAMB
 from .larc import LARC
 from .lars import LARS
+from .monitor import NormMonitor
+from .scaler import LossScaler
 
 __version__ = "0.1.0"
-__all__ = ["LAMB", "LARC", "LARS", "AdamW", "param_groups"]
+__all__ = ["LAMB", "LARC", "LARS", "AdamW", "LossScaler", "NormMonitor", "param_groups"]

@@ -18,6 +18,7 @@ from ._engine.checks import check_members
 from ._engine.delegate import Delegate, DelegatedOutcome
 from ._engine.optimizer import EngineOptimizer, evaluate
 from ._engine.options import Backend, Group, StepOptions
+from ._engine.reading import Reading, Readings
 from ._engine.rules import is_adapted
 from ._engine.work import Work
 
@@ -213,6 +214,12 @@ class LARC(EngineOptimizer):
         )
         self._outcome = self._delegated.gradients or self._delegated.update
         return loss
+
+    def _readings(self) -> Readings:
+        if self._delegated is None:
+            return super()._readings()
+        update = self._delegated.update
+        return Readings(self._delegated.first_gradients, update and Reading(update))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if "set_to_none" in self._zero_grad_arguments:

@@ -72,7 +72,7 @@ class FusedExecutor(Executor):
             slot.second,
             in_place_or_staged(slot.output),
         )
-        data = [0 if stream is gradient else address(stream) for stream in streams]
+        data = list(map(address, streams))  # the kernels ignore the gradient's entry
         dtypes = [abi.DTYPE_CODES[None if stream is None else stream.dtype] for stream in streams]
         return data, address(slot.step), weight.numel(), 0, 0, slot.group, dtypes
 

@@ -177,8 +177,10 @@ def takes_part(rule: Rule, pass_: Pass, guarded: bool) -> bool:
     return rule.trust.ratio_pass is pass_
 
 
-def scalar_on(
-    value: Tensor, device: torch.device, dtype: torch.dtype | None = torch.float32
-) -> Tensor:
-    """A one-element tensor as a scalar on `device`, with no sync unless that is the host."""
-    return value.detach().to(device, dtype, non_blocking=device.type == "cuda").reshape(())
+def moved(value: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """The tensor on `device`, with no sync unless that is the host."""
+    return value.detach().to(device, dtype, non_blocking=device.type == "cuda")
+
+
+def scalar_on(value: Tensor, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    return moved(value, device, dtype).reshape(())

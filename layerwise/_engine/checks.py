@@ -41,7 +41,7 @@ def check_disjoint(work: Work) -> None:
     """Two threads would race to write memory that two parameters share."""
     spans = sorted(
         (param.get_device(), param.data_ptr(), param.nbytes, index)
-        for index, param in enumerate(work.params)
+        for index, param in enumerate(work.weights)
         if _is_materialized(param)
         and not param.is_meta
         and param.numel()
@@ -68,7 +68,8 @@ def check_weight(weight: Tensor, rule: Rule) -> None:
             "was flattened by FullyShardedDataParallel, which erases the layers that a trust ratio "
             "is taken over. Shard the model with torch.distributed.fsdp.fully_shard instead"
         )
-    check_backed("its data", weight)
+    if any(placement.is_partial() for placement in getattr(weight, "placements", ())):
+        raise ParameterError("has a Partial placement: redistribute it to Shard or Replicate")
 
 
 def check_companion(name: str, tensor: object, weight: Tensor) -> Tensor:
@@ -104,6 +105,17 @@ def check_gradient(gradient: Tensor, weight: Tensor, family: Family, rule: Rule)
         )
     if rule.weight_decay:
         raise ParameterError("has a sparse gradient, so its group needs weight_decay=0")
+
+
+def check_output(output: object, weight: Tensor) -> Tensor:
+    output = check_companion("its entry in output_params", output, weight)
+    if output.device != weight.device or (
+        _is_materialized(output) and layout.overlaps_itself(output)
+    ):
+        raise ParameterError(
+            f"needs an entry in output_params on {weight.device}, and not expanded"
+        )
+    return output
 
 
 def check_backed(name: str, tensor: Tensor) -> None:

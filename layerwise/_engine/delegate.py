@@ -16,11 +16,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._backends import layout
-from .._backends.interface import Controls, Family, Measure, Pass, Rule, Trust
-from . import options
-from .engine import ALL_PASSES, Engine, Outcome
+from .._backends.interface import Controls, Family, Measure, Rule, Trust
+from . import options, sharding
+from .engine import Engine, Outcome
 from .optimizer import EngineOptimizer, evaluate
 from .options import Group, StepOptions
+from .reading import Reading
 from .takeover import mark_stepped
 from .work import Work
 
@@ -34,14 +35,16 @@ class Copies:
 
     def beside(self, params: list[Tensor], models: list[Tensor]) -> list[Tensor]:
         """Uninitialised tensors laid out like `params`, with the dtypes of `models`."""
-        layouts = (layout.describe(params).layouts, layout.describe(models).layouts)
+        layouts = [layout.describe(sharding.locals_of(t)).layouts for t in (params, models)]
         if layouts != self._layouts:
             self._tensors = []  # freed first, so that there are never two sets
             with torch.inference_mode(False), torch.no_grad():
                 self._tensors = [
                     torch.empty_like(model)
                     if model.is_sparse
-                    else layout.empty_beside(param, model.dtype)
+                    else sharding.spread_like(
+                        layout.empty_beside(sharding.local(param), model.dtype), param
+                    )
                     for param, model in zip(params, models, strict=True)
                 ]
             self._layouts = layouts
@@ -68,7 +71,9 @@ class UpdateMeter:
             work.add_group(params, params)
         work.gradients = self._snapshots.beside(work.params, work.params)
         if work.params:
-            torch._foreach_copy_(work.gradients, work.params)
+            torch._foreach_copy_(
+                sharding.locals_of(work.gradients), sharding.locals_of(work.params)
+            )
         return work
 
     def prepare(self, work: Work, step_options: StepOptions) -> None:
@@ -95,6 +100,7 @@ class _Skip(Exception):
 class DelegatedOutcome:
     gradients: Outcome | None = None
     update: Outcome | None = None
+    first_gradients: Reading | None = None  # for a monitor; a line search overwrites the outcome
 
 
 class Delegate:
@@ -126,6 +132,8 @@ class Delegate:
         def swap_gradients() -> bool:
             """Returns whether the step may go ahead."""
             outcome.gradients = self._rescale(groups, rules, step_options, controls, originals)
+            if controls.observe and outcome.first_gradients is None:
+                outcome.first_gradients = Reading(outcome.gradients)
             return not (controls.may_skip and outcome.gradients.skipped())
 
         with (
@@ -151,11 +159,9 @@ class Delegate:
         """Puts rescaled copies in the place of the gradients, until `originals` is closed."""
         work = Work.of(Family.RESCALE_GRADIENT, groups, rules)
         if not _changes_gradients(rules, controls):
-            # Only norms are needed. A guard makes the survey cover every tensor.
-            surveyed = controls._replace(max_grad_norm=torch.inf)
-            return self._engine.step(work, {}, step_options, surveyed, (Pass.SURVEY,))
+            return self._engine.survey(work, step_options, controls)
         work.outputs = self._rescaled.beside(work.params, work.gradients)
-        outcome = self._engine.step(work, {}, step_options, controls, ALL_PASSES)
+        outcome = self._engine.step(work, {}, step_options, controls)
         originals.callback(_assign_gradients, work.params, work.gradients)
         _assign_gradients(work.params, work.outputs)
         return outcome

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._backends.interface import Controls, Family, Pass, Rule, scalar_on
+from .._backends.interface import Controls, Family, Pass, Rule, Sum, moved, takes_part
+from . import sharding
 from .options import StepOptions
 from .plan import Plan, State
 from .work import Work
@@ -43,25 +44,34 @@ class Engine:
         controls: Controls,
         passes: tuple[Pass, ...] = ALL_PASSES,
     ) -> Outcome:
-        plan = self.prepare(work, state, options)
+        work = sharding.localise(work)
+        plan = self._plan_for(work, state, options)
         process_group = options.process_group if controls.guarded else None
-        if len(plan.batches) == 1 and process_group is None:
+        if len(plan.batches) == 1 and not plan.axes and process_group is None:
             executor = plan.batches[0].executor
             executor.run(passes, work.rules, work.gradients, controls)
             total = executor.gradient_total
         else:
-            if controls.guarded:
-                _run(plan, (Pass.SURVEY,), work, controls)
-                passes = passes[1:]
-            total = _share_total(plan, work, process_group)
-            _run(plan, passes, work, controls)
+            total = _run_in_phases(plan, passes, work, controls, process_group)
 
         if Pass.APPLY in passes and work.family is not Family.RESCALE_GRADIENT:
-            torch.autograd.graph.increment_version(work.params)  # kernels write behind its back
+            # The kernels write behind autograd's back.
+            for written in (work.params, work.shards, work.outputs):
+                torch.autograd.graph.increment_version(written or ())
         return Outcome(plan, work.rules, controls, total)
 
-    def prepare(self, work: Work, state: State, options: StepOptions) -> Plan:
-        """Checks the work, and creates the state that it needs."""
+    def survey(self, work: Work, options: StepOptions, controls: Controls) -> Outcome:
+        """Takes the norms of all the gradients, and writes nothing."""
+        if not controls.guarded:
+            controls = controls._replace(max_grad_norm=torch.inf)
+        return self.step(work, {}, options, controls, (Pass.SURVEY,))
+
+    @torch.no_grad()
+    def prepare(self, work: Work, state: State, options: StepOptions) -> None:
+        """Raises now whatever a step would raise."""
+        self._plan_for(sharding.localise(work), state, options)
+
+    def _plan_for(self, work: Work, state: State, options: StepOptions) -> Plan:
         if self.plan is None or not self.plan.is_current(work, state, options.backend):
             self.forget()
             # Tensors made in inference mode could not be written by later steps outside it.
@@ -76,22 +86,65 @@ class Engine:
         self.plan = None
 
 
-def _run(plan: Plan, passes: tuple[Pass, ...], work: Work, controls: Controls) -> None:
-    for batch in plan.batches:
-        batch.executor.run(passes, work.rules, batch.pick(work.gradients), controls)
+def _run_in_phases(
+    plan: Plan,
+    passes: tuple[Pass, ...],
+    work: Work,
+    controls: Controls,
+    process_group: dist.ProcessGroup | None,
+) -> Tensor:
+    """Stops between passes wherever sums must travel between devices or ranks."""
+
+    def run(phase: tuple[Pass, ...]) -> None:
+        for batch in plan.batches:
+            batch.executor.run(phase, work.rules, batch.pick(work.gradients), controls)
+
+    if controls.guarded:
+        run(passes[:1])
+        total, passes = _share_total(plan, process_group), passes[1:]
+    else:
+        total = torch.zeros(())
+
+    norms = [
+        pass_
+        for pass_ in passes[:-1]
+        if any(takes_part(work.rules[g], pass_, False) for g in plan.sharded_groups)
+    ]
+    if norms:
+        run(passes[:-1])
+        _add_up_shards(plan, slice(norms[0], norms[-1] + 1))
+        passes = passes[-1:]
+    if passes:
+        run(passes)
+        if plan.axes and controls.observe:
+            _add_up_shards(plan, slice(Pass.APPLY, None))
+    return total
 
 
-def _share_total(plan: Plan, work: Work, process_group: dist.ProcessGroup | None) -> Tensor:
+def _add_up_shards(plan: Plan, passes: slice) -> Tensor:
+    """Returns the squared norm of all gradients, by the first of the passes."""
+    device = plan.axes[0].rows.device
+    sums = torch.cat([moved(batch.executor.sums[passes], device) for batch in plan.batches], dim=1)
+    alarm = sharding.add_up_shards(plan.axes, sums)
+    pieces = sums.split([len(batch.indices) for batch in plan.batches], dim=1)
+    for batch, piece in zip(plan.batches, pieces, strict=True):
+        batch.executor.sums[passes] = moved(piece, batch.executor.device)
+    return sums[0, :, Sum.GRADIENT].sum() + alarm
+
+
+def _share_total(plan: Plan, process_group: dist.ProcessGroup | None) -> Tensor:
     """Gives every executor the squared norm of the gradients on all devices and ranks."""
     totals = [batch.executor.gradient_total for batch in plan.batches]
-    if totals:
-        total = torch.stack([scalar_on(t, totals[0].device, totals[0].dtype) for t in totals]).sum()
+    if plan.axes:
+        total = _add_up_shards(plan, slice(Pass.SURVEY, Pass.SURVEY + 1))
+    elif totals:
+        total = torch.stack([moved(t, totals[0].device, totals[0].dtype) for t in totals]).sum()
     else:  # a rank with no gradients still takes part
-        params = (param for group in work.groups for param in group["params"])
-        device = next((param.device for param in params), torch.device("cpu"))
-        total = torch.zeros((), dtype=torch.float64 if process_group else None, device=device)
+        total = torch.zeros((), dtype=torch.float64)
     if process_group is not None:
+        if total.is_cpu and dist.get_backend(process_group) == dist.Backend.NCCL:
+            total = moved(total, torch.device("cuda", torch.cuda.current_device()))
         dist.all_reduce(total, group=process_group)
     for target in totals:
-        target.copy_(scalar_on(total, target.device, target.dtype))
+        target.copy_(moved(total, target.device, target.dtype))
     return total

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar, overload
+from typing import Any, ClassVar, TypeGuard, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from . import checkpoint, options
 from .checks import check_members
 from .engine import Engine, Outcome
 from .options import Group, StepOptions
+from .reading import Reading, Readings
 from .work import Work
 
 Loss = TypeVar("Loss")
@@ -26,11 +28,14 @@ class EngineOptimizer(Optimizer, ABC):
     """An optimizer that has step options and an engine."""
 
     _options: StepOptions
+    _has_one_outcome: ClassVar[bool] = True  # rather than one for each group
 
     def _start(self) -> None:
         """Creates everything that is not pickled."""
         self._engine = Engine()
         self._outcome: Outcome | None = None
+        self._observers: set[object] = set()  # the monitors that sample the next step
+        self._scaling: tuple[Tensor | None, Tensor | None] | None = None
 
     @property
     def backends_in_use(self) -> tuple[str, ...]:
@@ -44,13 +49,33 @@ class EngineOptimizer(Optimizer, ABC):
         return self._options.fused_unscale
 
     def _controls(self) -> Controls:
-        found_inf = getattr(self, "found_inf", None)
-        return Controls(
+        controls = Controls(
             max_grad_norm=self._options.max_grad_norm,
             skip_nonfinite=self._options.skip_nonfinite,
-            loss_scale=getattr(self, "grad_scale", None),
-            found_inf=found_inf if isinstance(found_inf, Tensor) else None,  # 0 with no gradients
+            observe=bool(self._observers),
         )
+        if self._scaling is not None:
+            loss_scale, found_inf = self._scaling
+            return controls._replace(
+                skip_nonfinite=True, loss_scale=loss_scale, found_inf=found_inf
+            )
+        controls = grad_scaler_controls(self, controls)
+        if controls.found_inf is not None and self._options.process_group is not None:
+            return controls._replace(skip_nonfinite=True)  # GradScaler has seen only this rank
+        return controls
+
+    @contextmanager
+    def _scaled(self, loss_scale: Tensor | None, found_inf: Tensor | None) -> Iterator[None]:
+        """Steps taken inside divide the gradients by the scale, and are skipped on overflow."""
+        self._scaling = (loss_scale, found_inf)
+        try:
+            yield
+        finally:
+            self._scaling = None
+
+    def _readings(self) -> Readings:
+        """The norms of the last step, which was observed."""
+        return Readings(self._outcome and Reading(self._outcome))
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -76,6 +101,22 @@ class EngineOptimizer(Optimizer, ABC):
     def __repr__(self) -> str:
         header, _, groups = super().__repr__().partition("\n")
         return f"{header}{', '.join(self._options.changed())}\n{groups}"
+
+
+def reports_its_step(optimizer: object) -> TypeGuard[EngineOptimizer]:
+    """Whether a loss scaler and a monitor can leave their work to the optimizer's kernels."""
+    return isinstance(optimizer, EngineOptimizer) and optimizer._has_one_outcome
+
+
+def grad_scaler_controls(optimizer: Optimizer, controls: Controls) -> Controls:
+    """Adds what GradScaler has left on an optimizer that does its own unscaling."""
+    found_inf = getattr(optimizer, "found_inf", None)
+    if found_inf is None:
+        return controls
+    return controls._replace(
+        loss_scale=getattr(optimizer, "grad_scale", None),
+        found_inf=found_inf if isinstance(found_inf, Tensor) else None,  # 0 with no gradients
+    )
 
 
 def evaluate(closure: Callable[[], Any] | None) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -43,6 +43,14 @@ def positive(name: str, value: object) -> float:
     if not result > 0:
         raise ValueError(f"{name} must be greater than 0, not {result}")
     return result
+
+
+def count(name: str, value: object, least: int) -> int:
+    if not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
 
 
 def flag(name: str, value: object) -> bool:

@@ -16,7 +16,7 @@ from .._backends import layout
 from .._backends.interface import Executor, Slot
 from .._backends.selection import NotFusableError, select
 from .._backends.selfcheck import MakeExecutor
-from . import checks
+from . import checks, sharding
 from .state import MOMENT_KEYS, REMAINDER_KEY, ParamState, adopt
 from .work import Work, label
 
@@ -76,22 +76,32 @@ class Plan:
             )
             for (make, _), indices in members.items()
         ]
+        self.axes = sharding.sharded_axes(work.params, [i for b in self.batches for i in b.indices])
+        self.sharded_groups = {
+            group
+            for group, param in zip(self.group_indices, work.params, strict=True)
+            if self.axes and sharding.is_dtensor(param)
+        }
         self._commit(work, state, adopted)
 
     def _prepare(
         self, work: Work, index: int, state: ParamState, claimed: set[int]
     ) -> tuple[Slot, ParamState]:
-        weight, group = work.params[index], self.group_indices[index]
+        param, weight, group = work.params[index], work.weights[index], self.group_indices[index]
         rule = work.rules[group]
-        checks.check_weight(weight, rule)
+        checks.check_weight(param, rule)
+        checks.check_backed("its data", weight)
         checks.check_gradient(work.gradients[index], weight, work.family, rule)
-        slot = Slot(weight, group, output=self._outputs[index] if self._outputs else None)
+        slot = Slot(weight, group)
+        if work.outputs:
+            slot.output = checks.check_output(work.outputs[index], weight)
         if work.family not in MOMENT_KEYS:
             return slot, {}
-        entries = adopt(work.family, rule, weight, state, claimed)
-        slot.step, slot.remainder = entries["step"], entries.get(REMAINDER_KEY)
-        slot.first = entries.get(MOMENT_KEYS[work.family][0])
-        slot.second = entries.get("exp_avg_sq")
+        entries = adopt(work.family, rule, param, state, claimed)
+        shards = {key: sharding.local(entry) for key, entry in entries.items()}
+        slot.step, slot.remainder = shards["step"], shards.get(REMAINDER_KEY)
+        slot.first = shards.get(MOMENT_KEYS[work.family][0])
+        slot.second = shards.get("exp_avg_sq")
         return slot, entries
 
     def _commit(self, work: Work, state: State, adopted: Sequence[ParamState]) -> None:
@@ -108,8 +118,9 @@ class Plan:
         ]
         self._entry_keys = list(chain.from_iterable(adopted))
         self._entries = [tensor for entries in adopted for tensor in entries.values()]
-        self._held = [*self.params, *self._outputs, *self._entries]
-        self._held_description = layout.describe(self._held)
+        self._shards = work.shards or []
+        self._held = [*work.weights, *self._outputs, *self._entries]
+        self._held_description = self._describe_held()
         gradients = layout.describe(work.gradients)
         self._gradient_layouts = gradients.layouts
         self._null_gradients = _count_nulls(gradients.addresses)
@@ -120,6 +131,7 @@ class Plan:
             return False
         if not (
             all(map(is_, work.params, self.params))
+            and all(map(is_, work.shards or (), self._shards))
             and all(map(is_, work.outputs or (), self._outputs))
             and all(map(is_, map(state.get, work.params), self._states))
             and all(map(is_, map(dict.get, self._entry_owners, self._entry_keys), self._entries))
@@ -129,14 +141,17 @@ class Plan:
         return (
             gradients.layouts == self._gradient_layouts
             and _count_nulls(gradients.addresses) == self._null_gradients
-            and layout.describe(self._held) == self._held_description
+            and self._describe_held() == self._held_description
         )
+
+    def _describe_held(self) -> layout.Description:
+        return layout.describe(sharding.locals_of(self._held) if self._shards else self._held)
 
 
 def _outline(work: Work, backend: str) -> object:
     """The options that decide which tensors exist and which are acceptable."""
     rules = [(bool(r.momentum), bool(r.weight_decay), r.trust.measure) for r in work.rules]
-    return work.family, work.counts, rules, work.outputs is None, backend
+    return work.family, work.counts, rules, work.outputs is None, work.shards is None, backend
 
 
 def _count_nulls(addresses: bytes) -> int:

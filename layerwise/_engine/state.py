@@ -14,6 +14,7 @@ from torch import Tensor
 from .._backends import layout
 from .._backends.interface import Family, Rule
 from .._backends.precision import REMAINDER_DTYPES, working_dtype
+from . import sharding
 from .checks import ParameterError, check_companion
 
 ParamState = dict[str, Any]
@@ -41,13 +42,14 @@ def check_state(family: Family, weight: Tensor, state: Mapping[str, Any]) -> Non
 
 
 def adopt(
-    family: Family, rule: Rule, weight: Tensor, state: Mapping[str, Any], claimed: set[int]
+    family: Family, rule: Rule, param: Tensor, state: Mapping[str, Any], claimed: set[int]
 ) -> ParamState:
     """The tensors that a step needs: those in `state` that fit, converted copies, or zeros.
 
     `claimed` collects addresses, so that tensors shared between entries are told apart.
     """
-    check_state(family, weight, state)
+    check_state(family, param, state)
+    weight = sharding.local(param)
     plain = layout.has_own_memory(weight)
     strides = layout.working_strides(weight)
 
@@ -59,16 +61,26 @@ def adopt(
 
     def buffer(value: Tensor | None, dtype: torch.dtype) -> Tensor:
         if value is None:
-            return layout.empty_beside(weight, dtype).zero_()
-        if value.layout is not torch.strided:
-            value = value.to_dense()
-        fits = value.dtype is dtype and value.device == weight.device
+            return sharding.spread_like(layout.empty_beside(weight, dtype).zero_(), param)
+        shard = sharding.shard_of(
+            value if value.layout is torch.strided else value.to_dense(), param
+        )
+        check_companion("the local shard of its state", shard, weight)
+        fits = (
+            shard is sharding.local(value)
+            and shard.dtype is dtype
+            and shard.device == weight.device
+        )
         if fits and plain:
-            fits = layout.is_laid_out(value, strides) and is_exclusive(value)
-        return value if fits else layout.empty_beside(weight, dtype).copy_(value)
+            fits = layout.is_laid_out(shard, strides) and is_exclusive(shard)
+        if fits:
+            return value
+        return sharding.spread_like(layout.empty_beside(weight, dtype).copy_(shard), param)
 
     adopted: ParamState = {}
     step = state.get("step")
+    if sharding.is_dtensor(step):
+        step = sharding.local(step).clone()
     if family is Family.SGD:  # its step says whether the momentum has started
         if state.get("momentum_buffer") is not None:
             step = 1 if step is None else step

@@ -26,6 +26,11 @@ class Work:
     params: list[Tensor]
     gradients: list[Tensor]
     outputs: list[Tensor] | None = None
+    shards: list[Tensor] | None = None  # the local parts of `params`, if any is a DTensor
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return self.shards or self.params
 
     @classmethod
     def of(cls, family: Family, groups: Sequence[Group], rules: list[Rule]) -> Work:
@@ -35,6 +40,11 @@ class Work:
             params = group["params"]
             work.add_group(params, list(map(_gradient_of, params)))
         return work
+
+    @classmethod
+    def for_survey(cls, groups: Sequence[Group]) -> Work:
+        """For when only the norms of the gradients are wanted."""
+        return cls.of(Family.RESCALE_GRADIENT, groups, [Rule(lr=1.0)] * len(groups))
 
     def add_group(self, params: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
         present = list(map(is_not, gradients, repeat(None)))

@@ -1,0 +1,1 @@
+"""The parts of NormMonitor: taking a sample, turning it into metrics, and delivering them."""

@@ -1,0 +1,57 @@
+"""Where samples go."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+Deliver = Callable[[int, dict[str, float]], object]
+
+
+@runtime_checkable
+class ScalarWriter(Protocol):
+    def add_scalar(self, tag: str, value: float, step: int, /) -> object: ...
+
+
+Sink = Deliver | ScalarWriter | str | os.PathLike[str]
+
+
+def as_callable(sink: Sink, writes: bool) -> Deliver:
+    """On a rank that does not write, the sink is not touched, and may be None."""
+    if not writes:
+        return lambda step, metrics: None
+    if isinstance(sink, str | os.PathLike):
+        return _JsonLines(Path(sink))
+    if isinstance(sink, ScalarWriter):
+        return lambda step, metrics: [sink.add_scalar(*item, step) for item in metrics.items()]
+    if callable(sink):
+        return sink
+    raise TypeError(
+        "sink must be a function of (step, metrics), a path, or an object with add_scalar, "
+        f"not {type(sink).__name__}"
+    )
+
+
+class _JsonLines:
+    """Opens the file for each sample, so that a killed run has lost nothing that was delivered."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.expanduser().absolute()
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._append("")  # a path that cannot be written is refused now, not hours into a run
+
+    def __call__(self, step: int, metrics: dict[str, float]) -> None:
+        values = {k: v if math.isfinite(v) else str(v) for k, v in metrics.items()}
+        self._append(json.dumps({"step": step, **values}, allow_nan=False) + "\n")
+
+    def _append(self, text: str) -> None:
+        with self._path.open("a+b") as file:
+            if file.tell():
+                file.seek(-1, os.SEEK_END)
+                if file.read(1) != b"\n":  # an earlier run was cut off mid-line
+                    text = "\n" + text
+            file.write(text.encode())

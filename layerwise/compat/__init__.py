@@ -1,0 +1,1 @@
+"""Drop-in replacements for the optimizers of apex and ONNX Runtime."""

@@ -1,0 +1,214 @@
+"""NormMonitor: every layer's norms and trust ratio."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections import deque
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from ._engine import options
+from ._engine.optimizer import reports_its_step
+from ._monitor.probes import Arguments, IdleProbe, OwnProbe, StockProbe
+from ._monitor.sample import Layer, Sample, metrics_of
+from ._monitor.sinks import Sink, as_callable
+from .larc import LARC
+
+_logger = logging.getLogger("layerwise")
+
+
+class NormMonitor:
+    """Logs each tensor's weight, gradient and update norm, trust ratio and learning rate.
+
+    Our optimizers take these inside their kernels. Any other pays for a copy of the weights on
+    sampled steps, and has a ratio of 1. Training is bit-identical with and without a monitor. In a
+    distributed run, make one on every rank: rank 0 writes.
+
+    Args:
+        sink: A function of `(step, metrics)`, a path to append JSON Lines to, or an object with
+            `add_scalar`. From a GPU, a sample may arrive some steps late, to avoid a sync.
+        every: Sample when `start_step` plus the number of steps taken is a multiple of this.
+        model: Gives the names. Otherwise they are the groups' `param_names`, or positions.
+
+    Attributes:
+        first_nonfinite: The first sampled step with inf or NaN in a weight or a gradient, and the
+            names of those tensors. None until then.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> optimizer = layerwise.LAMB(model.parameters())
+        >>> def show(step, metrics):
+        ...     print(step, round(metrics["grad_norm/bias"], 3))
+        >>> with layerwise.NormMonitor(optimizer, show, every=1, model=model):
+        ...     model(torch.ones(4)).sum().backward()
+        ...     optimizer.step()
+        1 1.414
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        sink: Sink,
+        *,
+        every: int = 100,
+        model: nn.Module | None = None,
+        start_step: int = 0,
+    ) -> None:
+        self._every = options.count("every", every, least=1)
+        self._step = options.count("start_step", start_step, least=0)
+        if model is not None and not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        self._model = model
+        self._optimizer, self._process_group = _innermost(optimizer)
+        self._probe: OwnProbe | StockProbe = (
+            OwnProbe(self._optimizer)
+            if reports_its_step(self._optimizer)
+            else StockProbe(self._optimizer)
+        )
+        self._process_group = self._process_group or self._probe.options.process_group
+        self._idle_probe = IdleProbe(self._probe.options)
+        self._writes = not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+        self._sink = sink
+        self._deliver = as_callable(sink, self._writes)
+        self._known_names: tuple[list[int], dict[int, str]] = ([], {})
+        self._pending: deque[Sample] = deque()
+        self._in_step = self._sampling = False
+        self.first_nonfinite: tuple[int, list[str]] | None = None
+        self._hooks = [
+            self._optimizer.register_step_pre_hook(self._before_step),
+            self._optimizer.register_step_post_hook(self._after_step),
+        ]
+
+    def flush(self) -> None:
+        """Waits for the samples that are still on a device, and delivers them."""
+        self._drain(wait=True)
+        if self._writes and callable(flush := getattr(self._sink, "flush", None)):
+            flush()
+
+    def close(self) -> None:
+        """Flushes, and stops monitoring. A sink that was passed in stays open."""
+        for hook in self._hooks:
+            hook.remove()
+        self._probe.disarm()
+        self.flush()
+
+    def __enter__(self) -> NormMonitor:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_step(
+        self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments:
+        self._probe.disarm()  # in case the last step raised
+        # A step that is being captured into a CUDA graph is not being taken.
+        self._in_step = not (
+            torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        )
+        self._sampling = self._in_step and (self._step + 1) % self._every == 0
+        return self._probe.arm((args, kwargs)) if self._sampling else (args, kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _after_step(self, *_: object) -> None:
+        if not self._in_step:  # hooks fire twice when a subclass's step calls its parent's
+            return
+        self._in_step = False
+        self._step += 1
+        if self._sampling:
+            self._take_sample()
+        # Ranks that each hold some of the layers must all meet at the same step.
+        self._drain(wait=self._process_group is not None)
+
+    def _take_sample(self) -> None:
+        readings = self._probe.read()
+        self._probe.disarm()
+        stepped = set(readings.step.param_ids if readings.step else ())
+        params = [param for group in self._optimizer.param_groups for param in group["params"]]
+        idle = [p for p in params if id(p) not in stepped and p.is_floating_point()]
+        idle_reading = self._idle_probe.read(idle) if idle or not stepped else None
+        self._pending.append(Sample(self._step, self._names(params), readings, idle_reading))
+
+    def _names(self, params: list[torch.Tensor]) -> dict[int, str]:
+        ids = list(map(id, params))
+        if ids != self._known_names[0]:
+            rank = f"rank{dist.get_rank()}." if self._process_group else ""
+            given = (
+                {id(p): n for n, p in self._model.named_parameters()}
+                if self._model is not None
+                else {}
+            )
+            names: dict[int, str] = {}
+            for group in self._optimizer.param_groups:
+                for param, name in zip(group["params"], group.get("param_names", ()), strict=False):
+                    given.setdefault(id(param), name)
+            taken = set()
+            for position, param_id in enumerate(ids):
+                name = given.get(param_id, f"{rank}{position}")
+                names[param_id] = f"{name}#{position}" if name in taken else name
+                taken.add(name)
+            self._known_names = (ids, names)
+        return self._known_names[1]
+
+    def _drain(self, wait: bool) -> None:
+        while self._pending and (wait or self._pending[0].has_arrived()):
+            sample = self._pending.popleft()
+            layers, skipped = sample.layers()
+            if self._process_group is not None:
+                layers = _gathered(layers, self._process_group)
+            self._note_nonfinite(sample.step, layers)
+            try:
+                self._deliver(sample.step, metrics_of(layers, skipped))
+            except Exception as error:  # a logger's bad day must not end a run
+                message = f"NormMonitor's sink failed, and a sample is lost: {error!r}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _note_nonfinite(self, step: int, layers: dict[str, Layer]) -> None:
+        if self.first_nonfinite is not None:
+            return
+        if names := [name for name, layer in layers.items() if not layer.is_finite]:
+            self.first_nonfinite = (step, names)
+            if self._writes:
+                more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+                _logger.warning("step %d has inf or NaN in %s%s", step, names[:5], more)
+
+
+def _innermost(optimizer: Any) -> tuple[Optimizer, dist.ProcessGroup | None]:
+    """Looks through the wrappers of accelerate, Lightning and ZeRO, to the one with the ratios."""
+    process_group = None
+    while True:
+        wrappers = {cls.__name__ for cls in type(optimizer).__mro__}
+        if wrappers & {"AcceleratedOptimizer", "LightningOptimizer", "FP16_Optimizer"}:
+            optimizer = optimizer.optimizer
+        elif "ZeroRedundancyOptimizer" in wrappers:
+            optimizer, process_group = optimizer.optim, optimizer.process_group
+        else:
+            break
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
+        )
+    if "larc_measure" in optimizer.defaults and not isinstance(optimizer, LARC):
+        raise ValueError("this optimizer is wrapped in a LARC: monitor that, which has the ratios")
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    if any(getattr(param, "_fsdp_flattened", False) for param in params):
+        raise ValueError(
+            "FullyShardedDataParallel erases the layers that a monitor reports on. Shard the model "
+            "with torch.distributed.fsdp.fully_shard instead"
+        )
+    return optimizer, process_group
+
+
+def _gathered(layers: dict[str, Layer], process_group: dist.ProcessGroup) -> dict[str, Layer]:
+    shares: list[dict[str, Layer]] = [{}] * dist.get_world_size(process_group)
+    dist.all_gather_object(shares, layers, group=process_group)
+    everything: dict[str, Layer] = {}
+    for rank, share in enumerate(shares):  # pipeline stages may use the same names
+        everything |= {f"rank{rank}.{n}" if n in everything else n: v for n, v in share.items()}
+    return everything

@@ -1,0 +1,193 @@
+"""LossScaler: dynamic loss scaling with no pass of its own and no host sync."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ._backends.interface import Controls, moved
+from ._engine import options, sharding
+from ._engine.engine import Engine
+from ._engine.optimizer import reports_its_step
+from ._engine.options import StepOptions
+from ._engine.work import Work
+
+Outputs = TypeVar("Outputs", bound=Tensor | Iterable[Any])
+
+
+class LossScaler:
+    """A replacement for `torch.amp.GradScaler`, with the same methods and checkpoints.
+
+    Our optimizers divide the scale out as they read each gradient, and see an overflow in the norms
+    that they take. So `.grad` stays scaled, float16 gradients lose nothing, and the host never
+    waits. Any other optimizer gets its gradients unscaled in place, at the cost of one sync.
+
+    Args:
+        dynamic: With `False` the scale stays at `init_scale`. Overflowed steps are still skipped.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2).half()
+        >>> optimizer, scaler = layerwise.LAMB(model.parameters()), layerwise.LossScaler()
+        >>> scaler.scale(model(torch.ones(4).half()).sum()).backward()
+        >>> scaler.step(optimizer)
+        >>> scaler.update()
+        >>> scaler.get_scale()  # 65,536 overflowed, so the step was skipped
+        32768.0
+    """
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        *,
+        dynamic: bool = True,
+    ) -> None:
+        self._dynamic = options.flag("dynamic", dynamic)
+        self._scale = torch.tensor(_valid_scale("init_scale", init_scale), dtype=torch.float32)
+        self._good_steps = torch.zeros((), dtype=torch.int32)
+        self._configure(growth_factor, backoff_factor, growth_interval)
+        self._start()
+
+    def _configure(self, growth_factor: float, backoff_factor: float, growth_interval: int) -> None:
+        if not 1 < options.number("growth_factor", growth_factor) < torch.inf:
+            raise ValueError(f"growth_factor must be greater than 1, not {growth_factor}")
+        if not 0 < options.number("backoff_factor", backoff_factor) < 1:
+            raise ValueError(f"backoff_factor must be between 0 and 1, not {backoff_factor}")
+        self._growth_interval = options.count("growth_interval", growth_interval, least=1)
+        self._growth_factor, self._backoff_factor = float(growth_factor), float(backoff_factor)
+
+    def _start(self) -> None:
+        # Since the last update(), by the id of the optimizer:
+        self._unscaled: dict[int, Tensor] = {}  # whether it had overflowed
+        self._stepped: set[int] = set()
+        self._overflows: list[Tensor] = []
+        self._engine = Engine()
+
+    def scale(self, outputs: Outputs) -> Outputs:
+        """Multiplies a tensor, or each tensor in a list or tuple, by the scale."""
+        if isinstance(outputs, Tensor):
+            if self._scale.is_cpu and not outputs.is_cpu:
+                self._scale = moved(self._scale, outputs.device)
+                self._good_steps = moved(self._good_steps, outputs.device)
+            return cast(Outputs, outputs * moved(self._scale, outputs.device))
+        if isinstance(outputs, str) or not isinstance(outputs, Iterable):
+            raise TypeError(f"outputs must be tensors, not {type(outputs).__name__}")
+        scaled = map(self.scale, outputs)
+        return cast(Outputs, type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled)
+
+    @torch.no_grad()
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Divides the gradients by the scale, in place, for code that reads them before the step.
+
+        To clip them, `max_grad_norm` is quicker.
+        """
+        if id(optimizer) in self._unscaled or id(optimizer) in self._stepped:
+            raise RuntimeError("unscale_() comes at most once between updates, and before step()")
+        work = Work.for_survey(optimizer.param_groups)
+        if any(gradient.dtype is torch.float16 for gradient in work.gradients):
+            warnings.warn(
+                "float16 gradients are being unscaled in place, where the smallest become zero. "
+                "A layerwise optimizer, with max_grad_norm in place of unscale_(), loses none",
+                stacklevel=3,
+            )
+        step_options = optimizer._options if reports_its_step(optimizer) else StepOptions()
+        controls = Controls(skip_nonfinite=True, loss_scale=self._scale)
+        overflowed = self._engine.survey(work, step_options, controls).skipped()
+        by_device: dict[torch.device, list[Tensor]] = {}
+        for gradient in sharding.locals_of(work.gradients):
+            values = gradient._values() if gradient.is_sparse else gradient
+            by_device.setdefault(values.device, []).append(values)
+        for device, gradients in by_device.items():
+            torch._foreach_mul_(gradients, moved(self._scale.reciprocal(), device))
+        self._unscaled[id(optimizer)] = overflowed
+        self._overflows.append(overflowed)
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Steps on the unscaled gradients, unless any holds inf or NaN."""
+        if id(optimizer) in self._stepped:
+            raise RuntimeError("step() has been called on this optimizer since the last update()")
+        overflowed = self._unscaled.get(id(optimizer))
+        if reports_its_step(optimizer):
+            scale = self._scale if overflowed is None else None
+            with optimizer._scaled(scale, overflowed):
+                result = optimizer.step(*args, **kwargs)
+            assert optimizer._outcome is not None
+            self._overflows.append(optimizer._outcome.skipped())
+        else:
+            if any(map(callable, (*args[:1], kwargs.get("closure")))):
+                raise ValueError(
+                    f"a closure would give {type(optimizer).__name__} scaled gradients: call "
+                    "backward() before step(), or wrap the optimizer in LARC"
+                )
+            if overflowed is None:
+                self.unscale_(optimizer)
+            result = None if self._unscaled[id(optimizer)] else optimizer.step(*args, **kwargs)
+        self._stepped.add(id(optimizer))
+        return result
+
+    @torch.no_grad()
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        """Backs the scale off after an overflow, or grows it after `growth_interval` good steps."""
+        if isinstance(new_scale, Tensor):
+            self._scale.copy_(new_scale.reshape(()))
+        elif new_scale is not None:
+            self._scale.fill_(_valid_scale("new_scale", new_scale))
+        elif not self._overflows:
+            raise RuntimeError("update() follows step(), and there has been none since the last")
+        elif self._dynamic:
+            overflowed = torch.stack([moved(o, self._scale.device) for o in self._overflows]).any()
+            good_steps = torch.where(overflowed, 0, self._good_steps + 1)
+            is_due, grown = good_steps >= self._growth_interval, self._scale * self._growth_factor
+            scale = torch.where(is_due & grown.isfinite(), grown, self._scale)
+            # In place, so that a CUDA graph can replay this.
+            self._scale.copy_(torch.where(overflowed, scale * self._backoff_factor, scale))
+            self._good_steps.copy_(torch.where(is_due, 0, good_steps))
+        self._unscaled, self._stepped, self._overflows = {}, set(), []
+
+    def get_scale(self) -> float:
+        """The current scale. This waits for the device."""
+        return float(self._scale)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "scale": self.get_scale(),
+            "growth_factor": self._growth_factor,
+            "backoff_factor": self._backoff_factor,
+            "growth_interval": self._growth_interval,
+            "_growth_tracker": int(self._good_steps),
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Loads a checkpoint of this class or of `GradScaler`."""
+        if missing := self.state_dict().keys() - state_dict.keys():
+            raise ValueError(
+                f"this is not a checkpoint of an enabled loss scaler: it lacks {sorted(missing)}"
+            )
+        scale = _valid_scale("scale", state_dict["scale"])
+        good_steps = options.count("_growth_tracker", state_dict["_growth_tracker"], least=0)
+        self._configure(
+            *(state_dict[k] for k in ("growth_factor", "backoff_factor", "growth_interval"))
+        )
+        self._scale.fill_(scale)
+        self._good_steps.fill_(good_steps)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"dynamic": self._dynamic, **self.state_dict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        LossScaler.__init__(self, dynamic=state["dynamic"])
+        self.load_state_dict(state)
+
+
+def _valid_scale(name: str, value: object) -> float:
+    scale = options.positive(name, value)
+    if scale > torch.finfo(torch.float32).max:
+        raise ValueError(f"{name} must be finite in float32, not {scale}")
+    return scale
