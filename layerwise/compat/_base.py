@@ -1,0 +1,53 @@
+"""What the drop-in optimizers share."""
+
+from __future__ import annotations
+
+from torch.optim.optimizer import ParamsT
+
+from .._backends.interface import Decay, EpsPlacement, Family, Rule
+from .._engine import foreign, options
+from .._engine.optimizer import RuleOptimizer
+from .._engine.options import Group, StepOptions
+from .._engine.rules import ADAM_VARIANTS, adam_rule
+
+ONNXRUNTIME_L2 = "onnxruntime-l2"
+_VARIANTS = {**ADAM_VARIANTS, ONNXRUNTIME_L2: (Decay.COUPLED, EpsPlacement.BEFORE_CORRECTION)}
+
+
+class DropIn(RuleOptimizer):
+    _family = Family.ADAM
+
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: Group,
+        step_options: StepOptions,
+        *,
+        set_grad_none: bool,
+        amsgrad: bool = False,
+    ) -> None:
+        if amsgrad:
+            raise RuntimeError(f"{type(self).__name__} does not support amsgrad=True")
+        self.set_grad_none = options.flag("set_grad_none", set_grad_none)
+        super().__init__(params, defaults, step_options)
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**super().__getstate__(), "set_grad_none": self.set_grad_none}
+
+
+class DropInAdam(DropIn):
+    """`layerwise.AdamW` with `bias_correction`, and one more variant."""
+
+    _algorithm = "adamw"
+
+    def _rule(self, group: Group) -> Rule:
+        decay, placement = _VARIANTS[options.choice("variant", group["variant"], _VARIANTS)]
+        corrected = group["bias_correction"]
+        return adam_rule(group, decay, eps_placement=placement, bias_correction=corrected)
+
+    def _import_group(self, saved: Group) -> None:
+        foreign.import_adam_variant(saved)
+        foreign.drop_foreign_options(saved, self._options.max_grad_norm)

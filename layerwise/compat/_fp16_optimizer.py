@@ -1,0 +1,257 @@
+"""In place of `apex.fp16_utils.FP16_Optimizer`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._backends.interface import Controls
+from .._backends.precision import REMAINDER_DTYPES, join_weight
+from .._engine import options, takeover
+from .._engine.engine import Engine
+from .._engine.options import Group, StepOptions
+from .._engine.state import REMAINDER_KEY
+from .._engine.work import Work
+
+
+@dataclass
+class _Scale:
+    """apex's schedule for the loss scale. It lives on the host, as `overflow` does."""
+
+    init_scale: float = 2.0**16
+    scale_factor: float = 2.0
+    scale_window: int = 2000
+    min_loss_scale: float | None = None
+    max_loss_scale: float = 2.0**24
+    value: float = 1.0
+    good_steps: int = 0
+
+    def update(self, overflow: bool) -> None:
+        self.good_steps = 0 if overflow else self.good_steps + 1
+        if overflow:
+            self.value = max(self.value / self.scale_factor, self.min_loss_scale or 0)
+        elif self.good_steps >= self.scale_window:
+            self.value = min(self.value * self.scale_factor, self.max_loss_scale)
+            self.good_steps = 0
+
+    @classmethod
+    def from_checkpoint(cls, saved: Any) -> _Scale:
+        if isinstance(saved, Mapping):
+            return cls(**saved)
+        found = vars(saved)  # apex pickled its scaler whole, in one of two generations
+        return cls(
+            value=found.get("_loss_scale", found.get("cur_scale")),
+            good_steps=found.get("_unskipped", 0),
+            scale_factor=found.get("scale_factor", cls.scale_factor),
+            scale_window=found.get("_scale_seq_len", found.get("scale_window", cls.scale_window)),
+            min_loss_scale=found.get("_min_loss_scale"),
+            max_loss_scale=found.get("_max_loss_scale", float("inf")),
+        )
+
+
+class FP16_Optimizer:
+    """Steps an optimizer on float32 copies of its 16-bit weights, with loss scaling.
+
+    Call `optimizer.backward(loss)` in place of `loss.backward()`, and give schedulers
+    `optimizer.optimizer`. New code needs none of this: see `layerwise.LossScaler`.
+    """
+
+    def __init__(
+        self,
+        init_optimizer: Optimizer,
+        static_loss_scale: float = 1.0,
+        dynamic_loss_scale: bool = False,
+        dynamic_loss_args: Mapping[str, Any] | None = None,
+        verbose: bool = True,
+    ) -> None:
+        if not isinstance(init_optimizer, Optimizer):
+            raise TypeError(f"init_optimizer must be an Optimizer, not {init_optimizer!r}")
+        known = [field.name for field in fields(_Scale)][:5]
+        if unknown := set(dynamic_loss_args or ()) - set(known):
+            raise ValueError(f"dynamic_loss_args takes {known}, not {sorted(unknown)}")
+        self.optimizer = init_optimizer
+        self.dynamic_loss_scale = dynamic_loss_scale
+        self.verbose = verbose
+        self.overflow = False
+        self._scale = _Scale(**(dynamic_loss_args or {}))
+        self.loss_scale = self._scale.init_scale if dynamic_loss_scale else static_loss_scale
+        self._engine = Engine()
+        # The scales that the gradients of the 16-bit and of the other weights carry now.
+        self._carried: tuple[float, float] | None = None
+        self.fp16_groups: list[list[Tensor]] = []
+        self.fp32_from_fp16_groups: list[list[Tensor]] = []
+        self.fp32_from_fp32_groups: list[list[Tensor]] = []
+        for group in init_optimizer.param_groups:
+            self._make_masters(group["params"])
+
+    def _make_masters(self, params: list[Tensor]) -> None:
+        halves, masters, others = [], [], []
+        for position, param in enumerate(params):
+            if param.requires_grad and param.dtype in REMAINDER_DTYPES:
+                params[position] = self._master_of(param)
+                halves.append(param)
+                masters.append(params[position])
+            else:
+                others.append(param)
+        self.fp16_groups.append(halves)
+        self.fp32_from_fp16_groups.append(masters)
+        self.fp32_from_fp32_groups.append(others)
+
+    def _master_of(self, param: Tensor) -> Tensor:
+        state = self.state.pop(param, {})
+        remainder = state.pop(REMAINDER_KEY, None)
+        master = join_weight(param.detach(), remainder).requires_grad_()
+        if state:
+            self.state[master] = {
+                key: value.float() if getattr(value, "dtype", None) in REMAINDER_DTYPES else value
+                for key, value in state.items()
+            }
+        return master
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        groups = zip(self.fp16_groups, self.fp32_from_fp16_groups, strict=True)
+        return [pair for halves, masters in groups for pair in zip(halves, masters, strict=True)]
+
+    @property
+    def param_groups(self) -> list[Group]:
+        return self.optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, value: list[Group]) -> None:
+        self.optimizer.param_groups = value
+
+    @property
+    def state(self) -> Any:
+        return self.optimizer.state
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        self.optimizer.state = value
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scale.value
+
+    @loss_scale.setter
+    def loss_scale(self, value: float) -> None:
+        self._scale.value = options.positive("loss_scale", value)
+
+    def zero_grad(self, set_grads_to_None: bool = False) -> None:
+        stepped = (param for group in self.param_groups for param in group["params"])
+        for param in (*stepped, *(half for half, _ in self._pairs())):
+            if set_grads_to_None:
+                param.grad = None
+            elif param.grad is not None:
+                param.grad = param.grad.detach().zero_()
+        self._carried = None
+
+    def backward(
+        self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False
+    ) -> None:
+        if self._carried is not None:  # gradients that are still there must match the new ones
+            for groups, carried in zip(
+                (self.fp16_groups, self.fp32_from_fp32_groups), self._carried, strict=True
+            ):
+                _multiply_gradients(groups, self.loss_scale / carried)
+        self._carried = (self.loss_scale, self.loss_scale)
+        (loss.float() * self.loss_scale).backward(retain_graph=retain_graph)
+        if update_master_grads:
+            self.update_master_grads()
+
+    @torch.no_grad()
+    def update_master_grads(self) -> None:
+        """Gives the masters unscaled gradients, sets `overflow`, and adapts a dynamic scale."""
+        half_scale, other_scale = self._carried or (self.loss_scale, self.loss_scale)
+        for half, master in self._pairs():
+            master.grad = None if half.grad is None else half.grad.float()
+        _multiply_gradients(self.fp32_from_fp16_groups, 1 / half_scale)
+        _multiply_gradients(self.fp32_from_fp32_groups, 1 / other_scale)
+        self._carried = (half_scale, 1.0)
+        work, controls = Work.for_survey(self.param_groups), Controls(skip_nonfinite=True)
+        self.overflow = bool(self._engine.survey(work, StepOptions(), controls).skipped())
+        if self.dynamic_loss_scale:
+            self._scale.update(self.overflow)
+
+    def clip_master_grads(self, max_norm: float, norm_type: float | str = 2) -> Tensor | int:
+        """Returns the norm before clipping, or −1 after an overflow."""
+        if self.overflow:
+            return -1
+        params = [param for group in self.param_groups for param in group["params"]]
+        return torch.nn.utils.clip_grad_norm_(params, max_norm, float(norm_type))
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Steps, unless the gradients overflowed. A closure must call this object's `backward`."""
+        if closure is not None:
+            try:
+                result = self.optimizer.step(lambda: self._evaluate(closure))
+            finally:
+                self._copy_masters_to_model()
+            return result
+        if self.overflow:
+            takeover.mark_stepped(self.optimizer)
+            if self.verbose:
+                print(f"Gradient overflow: skipping the step. The loss scale is {self.loss_scale}")
+            return None
+        result = self.optimizer.step()
+        self._copy_masters_to_model()
+        return result
+
+    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        """Repeats the closure at ever smaller scales, until its gradients are finite."""
+        self._copy_masters_to_model()  # a line search has moved them
+        while True:
+            scale, loss = self.loss_scale, closure()
+            if not self.overflow:
+                return loss
+            if not 2.0**-24 < self.loss_scale < scale:
+                raise FloatingPointError(
+                    f"the closure's gradients hold inf or NaN at loss scale {scale}, which cannot "
+                    "be lowered further"
+                )
+
+    @torch.no_grad()
+    def _copy_masters_to_model(self) -> None:
+        if pairs := self._pairs():
+            halves, masters = zip(*pairs, strict=True)
+            torch._foreach_copy_(halves, masters)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "loss_scaler": asdict(self._scale),
+            "dynamic_loss_scale": self.dynamic_loss_scale,
+            "overflow": self.overflow,
+            "optimizer_state_dict": self.optimizer.state_dict(),
+            "fp32_from_fp16": [[m.detach() for m in group] for group in self.fp32_from_fp16_groups],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if missing := self.state_dict().keys() - state_dict.keys():
+            raise ValueError(
+                f"this is not an FP16_Optimizer checkpoint: it lacks {sorted(missing)}"
+            )
+        saved = [master for group in state_dict["fp32_from_fp16"] for master in group]
+        masters = [master for _, master in self._pairs()]
+        if [master.shape for master in saved] != [master.shape for master in masters]:
+            raise ValueError(
+                "the checkpoint's master weights do not fit this model's 16-bit weights"
+            )
+        scale = _Scale.from_checkpoint(state_dict["loss_scaler"])
+        self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
+        self._scale, self.overflow = scale, state_dict["overflow"]
+        self.dynamic_loss_scale = state_dict["dynamic_loss_scale"]
+        with torch.no_grad():
+            for master, value in zip(masters, saved, strict=True):
+                master.copy_(value)
+        self._copy_masters_to_model()
+
+
+@torch.no_grad()
+def _multiply_gradients(groups: list[list[Tensor]], factor: float) -> None:
+    gradients = [param.grad for group in groups for param in group if param.grad is not None]
+    if gradients and factor != 1:
+        torch._foreach_mul_(gradients, factor)

@@ -1,0 +1,150 @@
+"""In place of `apex.contrib.optimizers.FusedAdam`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from .._backends.interface import Controls, Decay, EpsPlacement, Rule
+from .._engine import options
+from .._engine.engine import Engine
+from .._engine.optimizer import evaluate
+from .._engine.options import Group, StepOptions
+from .._engine.rules import adam_rule
+from .._engine.work import Work
+from ._base import DropIn
+
+PerParameter = Iterable[Tensor | None] | Iterable[Iterable[Tensor | None]]
+
+
+class LegacyFusedAdam(DropIn):
+    """Adam with the decay inside the bias correction, so that early on it is far below nominal::
+
+        w ← w − lr · (√c₂/c₁) · (m / D + λw)
+
+    D is √v + eps, or √(v + eps) under `eps_inside_sqrt`. `max_grad_norm` clips each group by its
+    own norm, and 0 turns that off. `use_mt` and `amp_scale_adjustment` change nothing.
+    """
+
+    _algorithm = "legacy-adam"
+    _has_one_outcome = False
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        eps_inside_sqrt: bool = False,
+        weight_decay: float = 0.0,
+        max_grad_norm: float = 0.0,
+        amsgrad: bool = False,
+        use_mt: bool = False,
+        amp_scale_adjustment: float = 1.0,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "eps_inside_sqrt": eps_inside_sqrt,
+            "weight_decay": weight_decay,
+            "max_grad_norm": max_grad_norm,
+        }
+        super().__init__(params, defaults, StepOptions(), set_grad_none=True, amsgrad=amsgrad)
+
+    def _start(self) -> None:
+        super()._start()
+        self._engines: list[Engine] = []  # one for each group, as each has its own clip
+
+    def _rule(self, group: Group) -> Rule:
+        options.non_negative("max_grad_norm", group["max_grad_norm"])
+        inside = options.flag("eps_inside_sqrt", group["eps_inside_sqrt"])
+        return adam_rule(
+            group,
+            Decay.CORRECTED,
+            eps_placement=EpsPlacement.INSIDE_ROOT if inside else EpsPlacement.BEFORE_CORRECTION,
+            bias_correction=group["bias_correction"],
+        )
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        grads: PerParameter | None = None,
+        output_params: PerParameter | None = None,
+        scale: float | Tensor = 1.0,
+        grad_norms: Sequence[float | Tensor | None] | None = None,
+    ) -> Any:
+        """Takes one step.
+
+        Args:
+            grads: Used in place of `.grad`, and may be 16-bit. A flat list or generator if there
+                is one group, or else a list for each group.
+            output_params: Laid out like `grads`. They receive the new weights, rounded.
+            scale: The loss scale that the gradients carry.
+            grad_norms: For each group, the norm of its scaled gradients. Computed if absent.
+        """
+        loss = evaluate(closure)
+        groups = self.param_groups
+        norms = [None] * len(groups) if grad_norms is None else list(grad_norms)
+        if len(norms) != len(groups):
+            raise ValueError(f"grad_norms needs {len(groups)} entries, one for each group")
+        if not isinstance(scale, Tensor):
+            scale = torch.tensor(options.positive("scale", scale))
+        controls = [
+            _controls(group, scale, norm) for group, norm in zip(groups, norms, strict=True)
+        ]
+        per_group = zip(
+            self._by_group("grads", grads),
+            self._by_group("output_params", output_params),
+            strict=True,
+        )
+        works = [self._work(number, *given) for number, given in enumerate(per_group)]
+
+        self._engines += [Engine() for _ in groups[len(self._engines) :]]
+        for engine, work in zip(self._engines, works, strict=False):
+            engine.prepare(work, self.state, self._options)  # no group steps if any is refused
+        for engine, work, control in zip(self._engines, works, controls, strict=False):
+            self._outcome = engine.step(work, self.state, self._options, control)
+        return loss
+
+    def _by_group(self, name: str, given: PerParameter | None) -> list[Any]:
+        groups = self.param_groups
+        if given is None:
+            return [None] * len(groups)
+        entries: list[Any] = list(given)
+        if all(entry is None or isinstance(entry, Tensor) for entry in entries):
+            if len(groups) > 1:
+                raise ValueError(f"with several groups, {name} must hold one list for each")
+            entries = [entries]
+        lists = [list(entry) for entry in entries]
+        sizes, wanted = list(map(len, lists)), [len(group["params"]) for group in groups]
+        if sizes != wanted:
+            raise ValueError(f"{name} has groups of sizes {sizes}, and the optimizer {wanted}")
+        return lists
+
+    def _work(self, number: int, gradients: list[Any] | None, outputs: list[Any] | None) -> Work:
+        group = self.param_groups[number]
+        params = group["params"]
+        gradients = [param.grad for param in params] if gradients is None else gradients
+        work = Work(self._family, self.param_groups, [self._rule(group)], [], [], [])
+        work.add_group(params, gradients)
+        if outputs is not None:
+            work.outputs = [o for o, g in zip(outputs, gradients, strict=True) if g is not None]
+            if any(output is None for output in work.outputs):
+                raise ValueError("output_params needs a tensor for each parameter with a gradient")
+        return work
+
+
+def _controls(group: Group, scale: Tensor, norm: float | Tensor | None) -> Controls:
+    limit = options.non_negative("max_grad_norm", group["max_grad_norm"])
+    if norm is None or not limit:
+        return Controls(max_grad_norm=limit or None, loss_scale=scale)
+    excess = (torch.as_tensor(norm).float() / scale + 1e-6) / limit
+    return Controls(loss_scale=scale * excess.clamp(min=1))

@@ -1,0 +1,148 @@
+"""In place of apex's `LARC`, `FusedAdam`, `FusedLAMB`, legacy `FusedAdam` and `FP16_Optimizer`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from .. import larc
+from .._backends.interface import Decay, Measure, Rule, Trust
+from .._engine import foreign, options
+from .._engine.options import Group, StepOptions
+from .._engine.rules import adam_rule, is_adapted
+from ._base import DropIn, DropInAdam
+from ._fp16_optimizer import FP16_Optimizer
+from ._legacy_adam import LegacyFusedAdam
+
+__all__ = ["LARC", "FP16_Optimizer", "FusedAdam", "FusedLAMB", "LegacyFusedAdam"]
+
+
+def _option_of_every_group(key: str) -> Any:
+    def read(self: LARC) -> Any:
+        return self.param_groups[0][key]
+
+    def write(self: LARC, value: Any) -> None:
+        self._trust({**self.defaults, key: value})  # refuses a bad value
+        for group in (self.defaults, *self.param_groups):
+            group[key] = value
+
+    return property(read, write)
+
+
+class LARC(larc.LARC):
+    """`layerwise.LARC` with the gradient measure, whatever it wraps."""
+
+    trust_coefficient = _option_of_every_group("larc_trust_coefficient")
+    clip = _option_of_every_group("larc_clip")
+    eps = _option_of_every_group("larc_eps")
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        trust_coefficient: float = 0.02,
+        clip: bool = True,
+        eps: float = 1e-8,
+    ) -> None:
+        super().__init__(optimizer, trust_coefficient, clip, eps, measure="gradient")
+
+
+class FusedAdam(DropInAdam):
+    """AdamW, or with `adam_w_mode=False` Adam with L2 regularisation.
+
+    `capturable` makes `lr` a tensor and takes over unscaling from GradScaler, as in apex. 16-bit
+    weights keep their float32 value whatever `master_weights` says.
+    """
+
+    _is_plain_rule = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "variant": "torch" if options.flag("adam_w_mode", adam_w_mode) else "l2",
+        }
+        step_options = StepOptions(fused_unscale=capturable)
+        super().__init__(
+            params, defaults, step_options, set_grad_none=set_grad_none, amsgrad=amsgrad
+        )
+        for group in self.param_groups:
+            if capturable and group["params"]:
+                device = group["params"][0].device
+                group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32, device=device)
+
+
+class FusedLAMB(DropIn):
+    """LAMB that clips the gradients, and adapts only groups with weight decay unless `use_nvlamb`.
+
+    With `adam_w_mode=False` the decay is added to the clipped gradient, and not to the update.
+    """
+
+    _algorithm = "lamb"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        amsgrad: bool = False,
+        adam_w_mode: bool = True,
+        grad_averaging: bool = True,
+        set_grad_none: bool = True,
+        max_grad_norm: float = 1.0,
+        use_nvlamb: bool = False,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "grad_averaging": grad_averaging,
+            "adam_w_mode": adam_w_mode,
+            "use_nvlamb": use_nvlamb,
+        }
+        step_options = StepOptions(max_grad_norm or None)
+        super().__init__(
+            params, defaults, step_options, set_grad_none=set_grad_none, amsgrad=amsgrad
+        )
+
+    def _rule(self, group: Group) -> Rule:
+        always = options.flag("use_nvlamb", group["use_nvlamb"])
+        adapted = is_adapted(group) and (always or group["weight_decay"] != 0)
+        return adam_rule(
+            group,
+            Decay.DECOUPLED if options.flag("adam_w_mode", group["adam_w_mode"]) else Decay.COUPLED,
+            Trust(Measure.UPDATE if adapted else Measure.NONE),
+            bias_correction=group["bias_correction"],
+            grad_averaging=group["grad_averaging"],
+        )
+
+    def _import_group(self, saved: Group) -> None:
+        for key in ("trust_clip", "trust_bounds"):
+            if saved.pop(key, None):
+                raise ValueError(f"the checkpoint uses {key}: load it into layerwise.LAMB")
+        if "always_adapt" in saved:  # timm
+            saved["use_nvlamb"] = saved.pop("always_adapt")
+        foreign.drop_foreign_options(saved, self._options.max_grad_norm)
