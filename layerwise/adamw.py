@@ -7,20 +7,14 @@ from typing import TYPE_CHECKING, Literal
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ._backends.interface import Decay, EpsPlacement, Family, Rule
+from ._backends.interface import Family, Rule
 from ._engine import foreign, options
 from ._engine.optimizer import RuleOptimizer
 from ._engine.options import Backend, Group, StepOptions
-from ._engine.rules import adam_rule
+from ._engine.rules import ADAM_VARIANTS, adam_rule
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-_VARIANTS = {
-    "torch": (Decay.DECOUPLED, EpsPlacement.AFTER_CORRECTION),
-    "l2": (Decay.COUPLED, EpsPlacement.AFTER_CORRECTION),
-    "transformers": (Decay.AFTER_STEP, EpsPlacement.BEFORE_CORRECTION),
-}
 
 
 class AdamW(RuleOptimizer):
@@ -77,13 +71,12 @@ class AdamW(RuleOptimizer):
         super().__init__(params, defaults, step_options)
 
     def _rule(self, group: Group) -> Rule:
-        decay, eps_placement = _VARIANTS[options.choice("variant", group["variant"], _VARIANTS)]
+        decay, eps_placement = ADAM_VARIANTS[
+            options.choice("variant", group["variant"], ADAM_VARIANTS)
+        ]
         return adam_rule(group, decay, eps_placement=eps_placement)
 
     def _import_group(self, saved: Group) -> None:
-        if "decoupled_weight_decay" in saved:  # torch
-            saved["variant"] = "torch" if saved.pop("decoupled_weight_decay") else "l2"
-        if "correct_bias" in saved:  # transformers 4
-            saved["variant"] = "transformers"
+        foreign.import_adam_variant(saved)
         foreign.require_bias_correction(saved)
         foreign.drop_foreign_options(saved, self._options.max_grad_norm)

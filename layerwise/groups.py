@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ._engine import options
+from ._engine import checks, options
 
 
 def param_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
@@ -28,17 +28,14 @@ def param_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     for name, param in model.named_parameters():
         if nn.parameter.is_lazy(param):
             raise ValueError(f"parameter {name!r} has no shape yet: run the model once first")
-        if getattr(param, "_fsdp_flattened", False):
-            raise ValueError(
-                f"parameter {name!r} was flattened by FullyShardedDataParallel, so its shape is "
-                "lost. Shard the model with torch.distributed.fsdp.fully_shard instead"
-            )
         (matrices if param.ndim > 1 else vectors)[name] = param
 
     def group(name: str, members: dict[str, nn.Parameter], **keys: Any) -> dict[str, Any]:
         return {"name": name, "params": [*members.values()], "param_names": [*members], **keys}
 
-    return [
+    groups = [
         group("decay", matrices, weight_decay=weight_decay),
         group("no_decay", vectors, weight_decay=0.0, adapt=False),
     ]
+    checks.check_not_flattened(groups)
+    return groups

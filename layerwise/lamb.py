@@ -92,6 +92,13 @@ class LAMB(RuleOptimizer):
     def _import_group(self, saved: Group) -> None:
         if "trust_clip" in saved:  # timm
             saved["trust_bounds"] = (0.0, 1.0) if saved.pop("trust_clip") else None
+        if "use_nvlamb" in saved:  # our drop-in for apex
+            saved["always_adapt"] = saved.pop("use_nvlamb")
+        if not saved.pop("adam_w_mode", True):
+            raise ValueError(
+                "the checkpoint was trained with adam_w_mode=False, which LAMB lacks: load it into "
+                "layerwise.compat.apex.FusedLAMB"
+            )
         foreign.import_timm_adaptation(saved)
         foreign.drop_foreign_options(saved, self._options.max_grad_norm)
 

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
 from ._backends.interface import Decay, Measure, Rule, Trust
-from ._engine import options, takeover, wrapped_checkpoint
-from ._engine.checks import check_members
+from ._engine import checkpoint, options, takeover, wrapped_checkpoint
+from ._engine.checks import check_members, check_not_flattened
 from ._engine.delegate import Delegate, DelegatedOutcome
 from ._engine.optimizer import EngineOptimizer, evaluate
 from ._engine.options import Backend, Group, StepOptions
@@ -173,7 +173,8 @@ class LARC(EngineOptimizer):
 
     def _check_group(self, group: Group) -> None:
         options.refuse_unread_trust_coefficient(group, self.defaults)
-        self._trust(group)
+        if self._trust(group).ratio_pass is not None:
+            check_not_flattened([group])
         if group.get("lr") is not None:
             options.learning_rate(group["lr"], may_sync=True)
         if known := takeover.find(self.optim):
@@ -219,12 +220,13 @@ class LARC(EngineOptimizer):
         if self._delegated is None:
             return super()._readings()
         update = self._delegated.update
-        return Readings(self._delegated.first_gradients, update and Reading(update))
+        return Readings(self._delegated.first_gradients, Reading(update) if update else None)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        if "set_to_none" in self._zero_grad_arguments:
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        """By default, does whatever the wrapped optimizer does by default."""
+        if set_to_none is not None and "set_to_none" in self._zero_grad_arguments:
             self.optim.zero_grad(set_to_none=set_to_none)
-        else:  # apex's optimizers, among others, decide that when they are made
+        else:  # apex's optimizers, among others, have no such argument
             self.optim.zero_grad()
 
     def add_param_group(self, param_group: Group) -> None:
@@ -249,6 +251,7 @@ class LARC(EngineOptimizer):
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads a checkpoint of the optimizer, wrapped or bare, or raises and changes nothing."""
+        checkpoint.check_type(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = dict(state_dict)
             state_dict = pre_hook(self, state_dict) or state_dict

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from ._engine import options
+from ._engine import checks, options
 from ._engine.optimizer import reports_its_step
 from ._monitor.probes import Arguments, IdleProbe, OwnProbe, StockProbe
 from ._monitor.sample import Layer, Sample, metrics_of
@@ -131,7 +131,9 @@ class NormMonitor:
         self._probe.disarm()
         stepped = set(readings.step.param_ids if readings.step else ())
         params = [param for group in self._optimizer.param_groups for param in group["params"]]
-        idle = [p for p in params if id(p) not in stepped and p.is_floating_point()]
+        idle = [
+            p for p in params if id(p) not in stepped and (p.is_floating_point() or p.is_complex())
+        ]
         idle_reading = self._idle_probe.read(idle) if idle or not stepped else None
         self._pending.append(Sample(self._step, self._names(params), readings, idle_reading))
 
@@ -196,12 +198,7 @@ def _innermost(optimizer: Any) -> tuple[Optimizer, dist.ProcessGroup | None]:
         )
     if "larc_measure" in optimizer.defaults and not isinstance(optimizer, LARC):
         raise ValueError("this optimizer is wrapped in a LARC: monitor that, which has the ratios")
-    params = (param for group in optimizer.param_groups for param in group["params"])
-    if any(getattr(param, "_fsdp_flattened", False) for param in params):
-        raise ValueError(
-            "FullyShardedDataParallel erases the layers that a monitor reports on. Shard the model "
-            "with torch.distributed.fsdp.fully_shard instead"
-        )
+    checks.check_not_flattened(optimizer.param_groups)
     return optimizer, process_group
 
 

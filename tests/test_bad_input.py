@@ -255,8 +255,8 @@ def test_fused_refuses_what_it_cannot_fuse(case):
 @pytest.mark.parametrize("make", [LAMB, lambda params: LARC(torch.optim.RMSprop(params))])
 def test_fsdp1_parameters(make):
     model = torch.nn.Linear(2, 2)
-    model.weight._fsdp_flattened = True
     optimizer = make(model.parameters())
+    model.weight._fsdp_flattened = True
     give_gradients(list(model.parameters()))
     assert_step_refused(optimizer, "fully_shard")
     with pytest.raises(ValueError, match="fully_shard"):

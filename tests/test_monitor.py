@@ -201,6 +201,13 @@ def test_names_come_from_the_model_then_the_groups_then_positions():
     assert names([("a", model.weight), ("a", model.bias)]) == ["a", "a#1"]
 
 
+def test_a_complex_weight_with_no_gradient():
+    optimizer = LAMB([torch.tensor([3 + 4j])])
+    with NormMonitor(optimizer, log := Log(), every=1):
+        optimizer.step()
+    assert log[1]["weight_norm/0"] == 5
+
+
 def test_which_steps_are_sampled():
     class Nested(torch.optim.SGD):
         def step(self):

@@ -50,6 +50,11 @@ def fill_missing(saved: Group, current: Group, defaults: Mapping[str, Any]) -> N
         saved.setdefault(key, current.get(key, default))
 
 
+def check_type(state_dict: object) -> None:
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
+
+
 def check_fit(groups: Sequence[Group], state_dict: StateDict, algorithm: str | None) -> None:
     """Checks a checkpoint's outline, group sizes, format version and algorithm."""
     if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
@@ -128,8 +133,7 @@ def load(
         optimizer.state.update(states)
         unshare_learning_rates(optimizer.param_groups)
 
-    if not isinstance(state_dict, Mapping):
-        raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
+    check_type(state_dict)
     with (
         optimizer.register_load_state_dict_pre_hook(before),
         optimizer.register_load_state_dict_post_hook(after, prepend=True),

@@ -13,6 +13,11 @@ from .._backends.interface import Family, Measure, Rule
 from .options import Group
 from .work import Work, label
 
+FLATTENED = (
+    "was flattened by FullyShardedDataParallel, which erases the boundaries between layers. Shard "
+    "the model with torch.distributed.fsdp.fully_shard instead"
+)
+
 
 class ParameterError(ValueError):
     """Continues a sentence that starts with the parameter's name, which the catcher adds."""
@@ -31,6 +36,13 @@ def check_members(groups: Sequence[Group]) -> None:
                     f"{label(groups, param)} has elements that overlap in memory, as after "
                     "expand(): make it from a clone()"
                 )
+
+
+def check_not_flattened(groups: Sequence[Group]) -> None:
+    for group in groups:
+        for param in group["params"]:
+            if getattr(param, "_fsdp_flattened", False):
+                raise ValueError(f"{label(groups, param)} {FLATTENED}")
 
 
 def _is_materialized(param: Tensor) -> bool:
@@ -63,11 +75,8 @@ def check_weight(weight: Tensor, rule: Rule) -> None:
         )
     if weight.layout is not torch.strided:
         raise ParameterError(f"has layout {weight.layout}: only dense parameters can be stepped")
-    if getattr(weight, "_fsdp_flattened", False) and rule.trust.measure is not Measure.NONE:
-        raise ParameterError(
-            "was flattened by FullyShardedDataParallel, which erases the layers that a trust ratio "
-            "is taken over. Shard the model with torch.distributed.fsdp.fully_shard instead"
-        )
+    if rule.trust.measure is not Measure.NONE and getattr(weight, "_fsdp_flattened", False):
+        raise ParameterError(FLATTENED)
     if any(placement.is_partial() for placement in getattr(weight, "placements", ())):
         raise ParameterError("has a Partial placement: redistribute it to Shard or Replicate")
 
@@ -109,6 +118,8 @@ def check_gradient(gradient: Tensor, weight: Tensor, family: Family, rule: Rule)
 
 def check_output(output: object, weight: Tensor) -> Tensor:
     output = check_companion("its entry in output_params", output, weight)
+    if not (output.is_floating_point() or output.is_complex()):
+        raise ParameterError(f"needs a floating-point entry in output_params, not {output.dtype}")
     if output.device != weight.device or (
         _is_materialized(output) and layout.overlaps_itself(output)
     ):

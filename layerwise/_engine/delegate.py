@@ -127,6 +127,10 @@ class Delegate:
         )
         self._meter.prepare(update, step_options)
 
+        # The gradient measure puts the decay in the gradient. Only the wrapped step sees it off.
+        decayed = [group for group, rule in zip(groups, rules, strict=True) if rule.weight_decay]
+        if closure is not None and decayed:
+            closure = _seeing_decays(closure, decayed)
         originals = ExitStack()
 
         def swap_gradients() -> bool:
@@ -137,7 +141,7 @@ class Delegate:
             return not (controls.may_skip and outcome.gradients.skipped())
 
         with (
-            _without_own_decay(groups, trusts),
+            _with_decays(decayed, [0.0] * len(decayed)),
             _without_step_options(optimizer, step_options),
             originals,
         ):
@@ -224,20 +228,25 @@ def _assign_gradients(params: Sequence[Tensor], gradients: Sequence[Tensor]) -> 
 
 
 @contextmanager
-def _without_own_decay(groups: Sequence[Group], trusts: Sequence[Trust]) -> Iterator[None]:
-    """The gradient measure has put the weight decay in the gradient."""
-    decays = [
-        (group, group["weight_decay"])
-        for group, trust in zip(groups, trusts, strict=True)
-        if trust.measure is Measure.GRADIENT and group.get("weight_decay")
-    ]
+def _with_decays(groups: Sequence[Group], decays: Sequence[Any]) -> Iterator[None]:
+    previous = [group["weight_decay"] for group in groups]
     try:
-        for group, _ in decays:
-            group["weight_decay"] = 0.0
+        for group, decay in zip(groups, decays, strict=True):
+            group["weight_decay"] = decay
         yield
     finally:
-        for group, decay in decays:
+        for group, decay in zip(groups, previous, strict=True):
             group["weight_decay"] = decay
+
+
+def _seeing_decays(closure: Callable[[], Any], groups: Sequence[Group]) -> Callable[[], Any]:
+    decays = [group["weight_decay"] for group in groups]
+
+    def call() -> Any:
+        with _with_decays(groups, decays):
+            return closure()
+
+    return call
 
 
 @contextmanager

@@ -47,6 +47,11 @@ class Engine:
         work = sharding.localise(work)
         plan = self._plan_for(work, state, options)
         process_group = options.process_group if controls.guarded else None
+        if plan.is_flattened and controls.guarded and process_group is None:
+            raise ValueError(
+                "under FullyShardedDataParallel the clip and the skip would see only this rank's "
+                "gradients: pass process_group, or shard the model with fully_shard instead"
+            )
         if len(plan.batches) == 1 and not plan.axes and process_group is None:
             executor = plan.batches[0].executor
             executor.run(passes, work.rules, work.gradients, controls)

@@ -94,13 +94,20 @@ def drop_foreign_options(saved: Group, max_grad_norm: float | None) -> None:
 def import_timm_adaptation(saved: Group) -> None:
     """timm adapts the groups that have weight decay, or all of them under `always_adapt`."""
     if "always_adapt" in saved:
-        saved["adapt"] = bool(saved.pop("always_adapt") or saved["weight_decay"] != 0)
+        adapted = bool(saved.pop("always_adapt") or saved["weight_decay"] != 0)
+        saved["adapt"] = adapted and saved.get("adapt", True)
+
+
+def import_adam_variant(saved: Group) -> None:
+    if "decoupled_weight_decay" in saved:  # torch
+        saved["variant"] = "torch" if saved.pop("decoupled_weight_decay") else "l2"
+    if "correct_bias" in saved:  # transformers 4
+        saved.update(variant="transformers", bias_correction=saved.pop("correct_bias"))
 
 
 def require_bias_correction(saved: Group) -> None:
-    for key in ("correct_bias", "bias_correction"):
-        if not saved.pop(key, True):
-            raise ValueError(
-                f"the checkpoint was trained with {key}=False, which this optimizer lacks: "
-                "load it into layerwise.compat.apex.FusedAdam"
-            )
+    if not saved.pop("bias_correction", True):
+        raise ValueError(
+            "the checkpoint was trained with bias_correction=False (correct_bias in transformers), "
+            "which this optimizer lacks: load it into a FusedAdam from layerwise.compat"
+        )

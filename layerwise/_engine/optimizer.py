@@ -15,7 +15,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from .._backends.interface import Controls, Family, Rule
 from . import checkpoint, options
-from .checks import check_members
+from .checks import check_members, check_not_flattened
 from .engine import Engine, Outcome
 from .options import Group, StepOptions
 from .reading import Reading, Readings
@@ -75,7 +75,7 @@ class EngineOptimizer(Optimizer, ABC):
 
     def _readings(self) -> Readings:
         """The norms of the last step, which was observed."""
-        return Readings(self._outcome and Reading(self._outcome))
+        return Readings(Reading(self._outcome) if self._outcome else None)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -164,6 +164,8 @@ class RuleOptimizer(EngineOptimizer):
         try:
             self._check_group(param_group, self.defaults)
             check_members([param_group])
+            if self._rule(param_group).trust.ratio_pass is not None:
+                check_not_flattened([param_group])
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
@@ -198,6 +200,7 @@ class RuleOptimizer(EngineOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         unpickling = "_engine" not in vars(self)  # load_state_dict comes through here too
         super().__setstate__(state)
+        self.defaults.pop("differentiable", None)  # torch adds it, and we have no such option
         if unpickling:
             self._start()
             self._watch_checkpoints()

@@ -44,6 +44,7 @@ class Plan:
         checks.check_disjoint(work)
         self.params = work.params
         self.group_indices = work.group_indices()
+        self.is_flattened = any(getattr(p, "_fsdp_flattened", False) for p in work.params)
         self._outline = _outline(work, backend)
         self._outputs = work.outputs or []
 

@@ -8,6 +8,12 @@ from .options import Group
 
 UNADAPTED = Trust()
 
+ADAM_VARIANTS = {
+    "torch": (Decay.DECOUPLED, EpsPlacement.AFTER_CORRECTION),
+    "l2": (Decay.COUPLED, EpsPlacement.AFTER_CORRECTION),
+    "transformers": (Decay.AFTER_STEP, EpsPlacement.BEFORE_CORRECTION),
+}
+
 
 def momentum_rule(group: Group, trust: Trust = UNADAPTED, *, lr_in_momentum: bool = False) -> Rule:
     """The options of `torch.optim.SGD`."""

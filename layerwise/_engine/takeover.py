@@ -101,22 +101,22 @@ def _load(reference: weakref.ref[Optimizer], family: Family, state_dict: StateDi
 
     def import_group(saved: Group, current: Group) -> None:
         if family is Family.ADAM:
-            _import_variant(saved)
+            _import_variant(saved, type(optimizer))
         checkpoint.fill_missing(saved, current, optimizer.defaults)
         _TORCH_OPTIMIZERS[type(optimizer)].rule(saved)
-
-    def _import_variant(saved: Group) -> None:
-        variant = saved.pop("variant", "transformers" if "correct_bias" in saved else None)
-        decoupled = saved.get("decoupled_weight_decay", variant != "l2")
-        if variant == "transformers" or (type(optimizer) is torch.optim.AdamW and not decoupled):
-            raise ValueError(
-                f"the checkpoint has variant={variant or 'l2'!r} of weight decay, which "
-                f"{type(optimizer).__name__} lacks: load it into layerwise.AdamW"
-            )
-        if variant is not None:
-            saved["decoupled_weight_decay"] = decoupled
-        foreign.require_bias_correction(saved)
 
     algorithm = "sgd" if family is Family.SGD else "adamw"
     base_load = partial(type(optimizer).load_state_dict, optimizer)
     checkpoint.load(optimizer, state_dict, base_load, family, algorithm, import_group)
+
+
+def _import_variant(saved: Group, cls: type[Optimizer]) -> None:
+    foreign.import_adam_variant(saved)
+    foreign.require_bias_correction(saved)
+    if variant := saved.pop("variant", None):
+        if variant != "torch" and (variant != "l2" or cls is torch.optim.AdamW):
+            raise ValueError(
+                f"the checkpoint was trained with variant={variant!r}, which {cls.__name__} lacks: "
+                "load it into the optimizer that wrote it"
+            )
+        saved["decoupled_weight_decay"] = variant == "torch"

@@ -45,7 +45,8 @@ class StockProbe:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._engine = Engine()
-        self.disarm()
+        self._snapshot: tuple[UpdateMeter, Work] | None = None
+        self._gradients: Reading | None = None
 
     def arm(self, arguments: Arguments) -> Arguments:
         groups = self._optimizer.param_groups
@@ -60,8 +61,7 @@ class StockProbe:
         return arguments
 
     def disarm(self) -> None:
-        self._snapshot: tuple[UpdateMeter, Work] | None = None
-        self._gradients: Reading | None = None
+        self._snapshot = self._gradients = None
 
     def read(self) -> Readings:
         assert self._snapshot is not None
