@@ -1,0 +1,1 @@
+"""`python -m layerwise report`: reads a NormMonitor log, summarises it and plots it."""

@@ -1,0 +1,169 @@
+"""The summary for the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .run import Flags, Run, Series, spread
+from .text import counted, escaped
+
+OVERALL_LABELS = {
+    "weight_norm": "weight norm",
+    "grad_norm": "gradient norm",
+    "update_norm": "update norm",
+    "trust_ratio_median": "median trust ratio of adapted tensors",
+    "clipped_fraction": "clipped fraction of clip-mode tensors",
+}
+
+
+def headline(run: Run) -> str:
+    first, last = run.steps[0], run.steps[-1]
+    span = f"step {first}" if first == last else f"steps {first} to {last}"
+    skipped = f", {run.skipped.sum():,} skipped" if run.skipped.any() else ""
+    samples, tensors = counted(len(run.steps), "sample"), counted(len(run.names), "tensor")
+    return f"{tensors}, {samples} ({span}{skipped})"
+
+
+def summarise(run: Run, top: int) -> str:
+    """Each list names at most `top` tensors."""
+    sections = [
+        _overall(run),
+        *_trust_ratios(run, top),
+        *_update_to_weight(run, top),
+        *_idle_tensors(run, top),
+        *_nonfinite(run, top),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _row(cells: Sequence[str | float], name: str) -> str:
+    # The name goes last, so that no length or script can break the columns.
+    texts = (cell if isinstance(cell, str) else f"{cell:.3g}" for cell in cells)
+    return "".join(f" {text:>9}" for text in texts) + f"  {escaped(name)}".rstrip()
+
+
+def _limited(rows: list[str], top: int) -> list[str]:
+    if len(rows) <= top:
+        return rows
+    return [*rows[:top], f"  and {len(rows) - top:,} more (--top {len(rows)} lists all)"]
+
+
+def _overall(run: Run) -> list[str]:
+    rows = []
+    for metric, label in OVERALL_LABELS.items():
+        series = run.overall[metric]
+        logged = series.values[series.present & ~run.skipped]
+        if logged.size:
+            low, _, high = spread(logged[None], axis=1)[:, 0]
+            rows.append(_row((logged[0], logged[-1], low, high), label))
+    return (
+        ["All tensors together", _row(("first", "last", "min", "max"), ""), *rows] if rows else []
+    )
+
+
+def _ranking(
+    title: str,
+    run: Run,
+    series: Series,
+    top: int,
+    *,
+    descending: bool,
+    events: tuple[str, Flags] | None = None,
+) -> list[str]:
+    """Tensors by their median. With `events`, only those that had one, and how often they did."""
+    low, median, high = spread(series.values, axis=0)
+    # Most medians are exactly 1 when clipping is rare, so the extreme breaks ties.
+    order = np.lexsort((-high, -median) if descending else (low, median))
+    eligible = np.any(events[1] if events else series.finite, axis=0)
+    rows = []
+    for tensor in order[np.take(eligible, order)][:top]:
+        cells = [median[tensor], low[tensor], high[tensor]]
+        if events:
+            cells.append(f"{events[1][:, tensor].sum()}/{series.finite[:, tensor].sum()}")
+        rows.append(_row(cells, run.names[tensor]))
+    header = _row(["median", "min", "max", *(events[:1] if events else ())], "tensor")
+    return [title, header, *rows] if rows else []
+
+
+def _trust_ratios(run: Run, top: int) -> list[list[str]]:
+    ratio = run.per_tensor["trust_ratio"]
+    if not ratio.finite.any():
+        return [["No sample has a finite trust ratio."]]
+    below = "below 1", ratio.finite & (ratio.values < 1)
+    above = "above 1", ratio.finite & (ratio.values > 1)
+    title = "Lowest trust ratios (in clip mode, the most clipped)"
+    return [
+        _ranking(title, run, ratio, top, descending=False, events=below)
+        or ["No sampled trust ratio is below 1."],
+        _ranking("Highest trust ratios", run, ratio, top, descending=True, events=above),
+    ]
+
+
+def _update_to_weight(run: Run, top: int) -> list[list[str]]:
+    ratio = run.update_to_weight
+    if not ratio.finite.any():
+        return [["No sample has a finite update-to-weight ratio."]]
+    return [
+        _ranking("Largest update-to-weight ratios", run, ratio, top, descending=True),
+        _ranking("Smallest update-to-weight ratios", run, ratio, top, descending=False),
+    ]
+
+
+def _idle_tensors(run: Run, top: int) -> list[list[str]]:
+    weight, grad = run.per_tensor["weight_norm"], run.per_tensor["grad_norm"]
+
+    def listing(title: str, events: Flags) -> list[str]:
+        counts, totals = events.sum(axis=0), (weight.present | grad.present).sum(axis=0)
+        rows = [
+            _row([f"{counts[tensor]}/{totals[tensor]}"], run.names[tensor])
+            for tensor in np.argsort(-counts, kind="stable")
+            if counts[tensor]
+        ]
+        return [title, _row(["samples"], "tensor"), *_limited(rows, top)] if rows else []
+
+    return [
+        listing("No gradient", weight.present & ~grad.present)
+        or ["Every tensor had a gradient in every sample."],
+        listing("Gradient of zero", grad.values == 0),
+    ]
+
+
+def _nonfinite(run: Run, top: int) -> list[list[str]]:
+    affected, skipped = run.nonfinite, run.skipped
+    if not affected.any():
+        return [["No sample has a non-finite value."]]
+    first = int(affected.argmax())
+    total = f"{affected.sum():,} of {counted(len(run.steps), 'sample')}"
+    sections = [[f"Non-finite values in {total}"]]
+    sections[0] += _nonfinite_sample("First", run, first, top)
+    # A loss scaler overflows and skips as a matter of course; that must not hide a divergence.
+    applied = affected & ~skipped
+    if skipped[first] and applied.any():
+        sections.append(_nonfinite_sample("First not skipped", run, int(applied.argmax()), top))
+    return sections
+
+
+def _nonfinite_sample(title: str, run: Run, sample: int, top: int) -> list[str]:
+    context = f"previous sample: step {run.steps[sample - 1]}" if sample else "the first sample"
+    skipped = ", which was skipped" if run.skipped[sample] else ""
+    opening = f"{title}: step {run.steps[sample]}{skipped} ({context})"
+    metrics = [
+        Series(run.per_tensor[metric].values[sample], run.per_tensor[metric].present[sample])
+        for metric in ("weight_norm", "grad_norm", "update_norm", "trust_ratio")
+    ]
+    # Causes before effects: a bad weight spoils gradients, and one bad gradient can spoil every
+    # update through the global clip.
+    tensors = dict.fromkeys(int(at) for series in metrics for at in series.nonfinite.nonzero()[0])
+    rows = [
+        _row([each.values[at] if each.present[at] else "-" for each in metrics], run.names[at])
+        for at in tensors
+    ]
+    if not rows:
+        return [opening, "  in a value over all tensors, and in no single one"]
+    return [
+        opening,
+        _row(("weight", "gradient", "update", "ratio"), "tensor"),
+        *_limited(rows, top),
+    ]
