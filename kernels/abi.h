@@ -100,4 +100,24 @@ struct Step {
   bool observe;  // keep the sums that only a monitor needs
 };
 
+struct RowSums {
+  double gradient;  // squared, like `change`
+  double change;
+  double ratio;
+  double rows;  // 1 if a row stepped
+};
+
+// One table with a sparse gradient. Of `step`, only the scalars and the flags are used.
+struct RowLaunch {
+  Step step;
+  Rule rule;
+  Tensor table;        // `size` is that of a row, and the gradient is `count` rows of values
+  const Index* rows;   // sorted; null for a dense gradient
+  const Index* order;  // where each of those is among the values
+  float* merged;       // room for `count` rows
+  RowSums* sums;       // optional: [count]
+  Index count;
+  Index height;
+};
+
 }  // namespace layerwise

@@ -16,7 +16,15 @@ struct CpuLaunch {
   bool portable;  // do not use AVX2, even if the processor has it
 };
 
+struct CpuRowLaunch {
+  RowLaunch rows;
+  int threads;
+  Family family;
+  bool portable;
+};
+
 void step_on_cpu(const CpuLaunch& launch);
+void step_rows_on_cpu(const CpuRowLaunch& launch);
 
 // Takes a job through the elements from `begin` to `end`, in one instruction set.
 struct Job;

@@ -105,7 +105,7 @@ struct ChunkWalk {
   };
 
   template <bool regular>
-  static LW_INLINE Packs load(const Job& job, Format format, int index, int count) {
+  static LW_INLINE Packs load(const Job& job, Format format, Index index, int count) {
     Packs packs = {};
     LW_UNROLL
     for (int stream = 0; stream < kStreamCount; ++stream) {
@@ -118,7 +118,7 @@ struct ChunkWalk {
   }
 
   template <bool regular>
-  static LW_INLINE void finish(const Job& job, Format format, int index, int count,
+  static LW_INLINE void finish(const Job& job, Format format, Index index, int count,
                                const Packs& loaded, Squares<Scalar>& squares) {
     Packs results = {};
     LW_UNROLL

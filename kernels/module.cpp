@@ -66,6 +66,7 @@ PyObject* describe_tensors(PyObject*, PyObject* arguments) {
 
 PyMethodDef methods[] = {
     {"step", launch<CpuLaunch, step_on_cpu>, METH_O, "Run the step that a launch record holds."},
+    {"step_rows", launch<CpuRowLaunch, step_rows_on_cpu>, METH_O, "The same, for rows of a table."},
     {"instruction_set", instruction_set, METH_NOARGS, "The instruction set that steps will use."},
     {"describe", describe_tensors, METH_VARARGS, "The addresses and layouts of a list of tensors."},
     {},

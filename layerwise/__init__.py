@@ -1,6 +1,7 @@
 """Layer-wise adaptive rate optimizers for PyTorch, on fused CPU and CUDA kernels."""
 
 from .adamw import AdamW
+from .backward import step_in_backward
 from .groups import param_groups
 from .lamb import LAMB
 from .larc import LARC
@@ -9,4 +10,13 @@ from .monitor import NormMonitor
 from .scaler import LossScaler
 
 __version__ = "0.1.0"
-__all__ = ["LAMB", "LARC", "LARS", "AdamW", "LossScaler", "NormMonitor", "param_groups"]
+__all__ = [
+    "LAMB",
+    "LARC",
+    "LARS",
+    "AdamW",
+    "LossScaler",
+    "NormMonitor",
+    "param_groups",
+    "step_in_backward",
+]

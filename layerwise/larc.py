@@ -12,10 +12,11 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from ._backends.interface import Decay, Measure, Rule, Trust
+from ._backends.interface import Controls, Decay, Measure, Rule, Trust
 from ._engine import checkpoint, options, takeover, wrapped_checkpoint
 from ._engine.checks import check_members, check_not_flattened
 from ._engine.delegate import Delegate, DelegatedOutcome
+from ._engine.engine import Engine, Outcome
 from ._engine.optimizer import EngineOptimizer, evaluate
 from ._engine.options import Backend, Group, StepOptions
 from ._engine.reading import Reading, Readings
@@ -189,32 +190,62 @@ class LARC(EngineOptimizer):
             if closure is not None:
                 loss = evaluate(closure)
                 closure = lambda: loss  # noqa: E731
-            if takeover.has_sparse_gradients(self.optim):
+            if takeover.has_sparse_gradients(self.param_groups):
                 return self._delegate_step(closure)
         arguments = () if closure is None else (closure,)
         return takeover.step_in_place_of(self.optim, self._fused_step, *arguments)
 
     def _fused_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-        assert self._takeover is not None
         loss = evaluate(closure)
-        groups = optimizer.param_groups
-        rules = [_with_trust(self._takeover.rule(group), self._trust(group)) for group in groups]
-        work = Work.of(self._takeover.family, groups, rules)
-        self._handed_back = None
-        self._outcome = self._engine.step(work, optimizer.state, self._options, self._controls())
+        self._outcome = self._step_groups(optimizer.param_groups, self._engine, self._controls())
         return loss
+
+    def _step_groups(self, groups: list[Group], engine: Engine, controls: Controls) -> Outcome:
+        assert self._takeover is not None
+        rules = [_with_trust(self._takeover.rule(group), self._trust(group)) for group in groups]
+        self._handed_back = None
+        work = Work.of(self._takeover.family, groups, rules)
+        return engine.step(work, self.state, self._options, controls)
 
     def _delegate_step(self, closure: Callable[[], Any] | None) -> Any:
         trusts = list(map(self._trust, self.param_groups))
-        if self._takeover and self._handed_back is not self.state:
-            self._engine.forget()
-            takeover.hand_back(self.optim, self._takeover.family)
-            self._handed_back = self.state
+        self._hand_back()
         loss, self._delegated = self._delegate.step(
             self.optim, closure, trusts, self._options, self._controls()
         )
         self._outcome = self._delegated.gradients or self._delegated.update
         return loss
+
+    def _hand_back(self) -> None:
+        if self._takeover and self._handed_back is not self.state:
+            self._engine.forget()
+            takeover.hand_back(self.optim, self._takeover.family)
+            self._handed_back = self.state
+
+    def _step_group(self, group: Group, engine: Engine, controls: Controls) -> Outcome:
+        takeover.mark_stepped(self.optim)
+        if self._takeover and not takeover.needs_own_step(self.optim):
+            return self._step_groups([group], engine, controls)
+        self._hand_back()
+        groups, self.param_groups = self.param_groups, [group]
+        try:  # a new delegate, since kept copies would use up the memory that backward saves
+            _, done = Delegate().step(
+                self.optim, None, [self._trust(group)], self._options, controls
+            )
+        finally:
+            self.param_groups = groups
+        outcome = done.gradients or done.update
+        assert outcome is not None
+        return outcome
+
+    def _check_steps_apart(self) -> None:
+        cls = type(self.optim)
+        known = cls.__module__.startswith(("torch.optim.", "layerwise."))
+        if not known or cls is torch.optim.LBFGS:
+            raise ValueError(
+                f"{cls.__name__} may keep counters or norms across parameters, so it cannot step "
+                "them one at a time: wrap an optimizer from torch.optim (but LBFGS) or layerwise"
+            )
 
     def _readings(self) -> Readings:
         if self._delegated is None:
@@ -239,6 +270,8 @@ class LARC(EngineOptimizer):
             self.param_groups.pop()
             raise
         options.unshare_learning_rates(self.param_groups)
+        if self._on_new_group is not None:
+            self._on_new_group()
 
     def state_dict(self) -> StateDict:
         """The wrapped optimizer's checkpoint, with the options of LARC in its groups."""

@@ -65,6 +65,9 @@ class NormMonitor:
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         self._model = model
         self._optimizer, self._process_group = _innermost(optimizer)
+        self._writes = not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+        self._sink = sink
+        self._deliver = as_callable(sink, self._writes)
         self._probe: OwnProbe | StockProbe = (
             OwnProbe(self._optimizer)
             if reports_its_step(self._optimizer)
@@ -72,9 +75,6 @@ class NormMonitor:
         )
         self._process_group = self._process_group or self._probe.options.process_group
         self._idle_probe = IdleProbe(self._probe.options)
-        self._writes = not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
-        self._sink = sink
-        self._deliver = as_callable(sink, self._writes)
         self._known_names: tuple[list[int], dict[int, str]] = ([], {})
         self._pending: deque[Sample] = deque()
         self._in_step = self._sampling = False
@@ -94,7 +94,7 @@ class NormMonitor:
         """Flushes, and stops monitoring. A sink that was passed in stays open."""
         for hook in self._hooks:
             hook.remove()
-        self._probe.disarm()
+        self._probe.close()
         self.flush()
 
     def __enter__(self) -> NormMonitor:

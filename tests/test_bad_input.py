@@ -241,7 +241,7 @@ def test_a_sparse_gradient(cls):
     optimizer = cls(params, lr=0.1)
     train(optimizer, steps=1)
     params[2].grad = params[2].grad.to_sparse()
-    assert_step_refused(optimizer, "parameter 2 of group 0 has a sparse gradient")
+    assert_step_refused(optimizer, "parameter 2 of group 0 has a sparse gradient.*rowwise=True")
 
 
 @every_case

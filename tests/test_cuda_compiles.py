@@ -32,3 +32,12 @@ def test_machine_code(architecture, family, argument_bytes):
     assert any(op.startswith("STG") and ".128" in op for op in opcodes)
     assert most_wide_loads_in_a_row(opcodes) >= 4
     assert not [op for op in opcodes if op.startswith(("ATOM", "RED")) and ".F" in op]
+
+
+@pytest.mark.parametrize("architecture", [75, 90, 120])
+@pytest.mark.parametrize("family", [Family.SGD, Family.ADAM])
+def test_machine_code_for_rows(architecture, family):
+    cubin = nvrtc.compile_for(architecture, family, source="rows.cu")
+    used = nvrtc.resources(cubin, "layerwise_rows")
+    assert used["STACK"] == used["LOCAL"] == 0, "registers spill"
+    assert any(".128" in op for op in nvrtc.instructions(cubin, "layerwise_rows"))

@@ -10,6 +10,7 @@ from layerwise import LAMB
 from layerwise._backends import abi, cuda, interface
 from layerwise._backends.cuda import CudaBackend
 from layerwise._backends.interface import Family, Measure, Pass, Rule, Trust, takes_part
+from layerwise._backends.rows import ROW_SUMS
 from layerwise._backends.schedule import schedule
 from layerwise._backends.sources import joined_source, kernel_folder
 
@@ -31,6 +32,8 @@ RECORDS = {
     "Tensor": abi.TENSOR,
     "Step": abi.STEP,
     "CpuLaunch": abi.CPU_LAUNCH,
+    "RowLaunch": abi.ROW_LAUNCH,
+    "CpuRowLaunch": abi.CPU_ROW_LAUNCH,
     "Item": abi.ITEM,
     "Launch": abi.cuda_launch(7),
     "Upload": abi.cuda_upload(7),
@@ -41,7 +44,11 @@ def test_python_and_cpp_agree_on_every_record_and_enum():
     def constant(name):
         return "k" + name.title().replace("_", "")
 
-    claims = [f"kFirstTensorCounter == {cuda._GLOBAL_COUNTERS}", f"sizeof(Sums) == {8 * 3}"]
+    claims = [
+        f"kFirstTensorCounter == {cuda._GLOBAL_COUNTERS}",
+        f"sizeof(Sums) == {8 * len(interface.Sum)}",
+        f"sizeof(RowSums) == {8 * ROW_SUMS}",
+    ]
     for name, dtype in RECORDS.items():
         claims.append(f"sizeof({name}) == {dtype.itemsize}")
         for field, (field_type, offset) in dtype.fields.items():

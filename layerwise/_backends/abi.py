@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from .interface import Rule
+from .interface import Controls, Pass, Rule
 
 POINTER = "u8"
 STREAMS = ("weight", "remainder", "gradient", "first", "second", "output")
@@ -82,6 +84,20 @@ CPU_LAUNCH = record(
     portable="?",
 )
 
+ROW_LAUNCH = record(
+    step=STEP,
+    rule=RULE,
+    table=TENSOR,
+    rows=POINTER,
+    order=POINTER,
+    merged=POINTER,
+    sums=POINTER,
+    count="i8",
+    height="i8",
+)
+
+CPU_ROW_LAUNCH = record(rows=ROW_LAUNCH, threads="i4", family="i4", portable="?")
+
 ITEM = record(tensor="i4", chunk="i4", **{"pass": "i4"})
 
 
@@ -103,13 +119,40 @@ def cuda_upload(payload_words: int) -> np.dtype[np.void]:
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def rule_fields(rule: Rule, lr: float, lr_pointer: int) -> tuple[float, ...]:
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def tensor_fields(
+    streams: Sequence[Tensor | None], step: Tensor | None, size: int, group: int
+) -> tuple[Any, ...]:
+    """One row of `TENSOR`, without its chunks."""
+    dtypes = [DTYPE_CODES[None if stream is None else stream.dtype] for stream in streams]
+    return list(map(address, streams)), address(step), size, 0, 0, group, dtypes
+
+
+def step_fields(
+    pointers: Sequence[int], tensor_count: int, passes: Sequence[Pass], controls: Controls
+) -> tuple[Any, ...]:
+    """One row of `STEP`."""
+    return (
+        *pointers,
+        controls.max_grad_norm or 0.0,
+        tensor_count,
+        sum(1 << pass_ for pass_ in passes),
+        controls.guarded,
+        controls.skip_nonfinite,
+        controls.observe,
+    )
+
+
+def rule_fields(rule: Rule, lr_pointer: int) -> tuple[float, ...]:
     """One row of `RULE`."""
     trust = rule.trust
     corrected = rule.bias_correction
     return (
         lr_pointer,
-        lr,
+        0.0 if isinstance(rule.lr, Tensor) else rule.lr,
         rule.weight_decay,
         rule.momentum,
         1 - rule.dampening,

@@ -13,14 +13,15 @@ from torch import Tensor
 from . import abi
 from .extension import native
 from .fused import Agenda, FusedExecutor
-from .interface import Family, Slot
+from .interface import Executor, Family, Slot
+from .rows import FusedRowExecutor
 
 CHUNK_SIZE = 32768  # the unit of sharing between threads; it decides the rounding of norms
+PORTABLE = False  # do without AVX2, as an older processor must
 
 
 class CpuExecutor(FusedExecutor):
     name = "cpu"
-    portable = False  # do without AVX2, as an older processor must
 
     def __init__(self, family: Family, slots: Sequence[Slot], gradients: Sequence[Tensor]) -> None:
         super().__init__(family, slots, gradients, CHUNK_SIZE)
@@ -34,5 +35,24 @@ class CpuExecutor(FusedExecutor):
         agenda: Agenda,
     ) -> None:
         tables = (rules.ctypes.data, gradients.ctypes.data, self._by_size.ctypes.data)
-        fields = (step, *tables, CHUNK_SIZE, torch.get_num_threads(), self.family, self.portable)
+        fields = (step, *tables, CHUNK_SIZE, torch.get_num_threads(), self.family, PORTABLE)
         native.step(np.array(fields, abi.CPU_LAUNCH).tobytes())
+
+
+class CpuRowExecutor(FusedRowExecutor):
+    def launch(self, fields: tuple[Any, ...], count: int) -> None:
+        launch = (fields, torch.get_num_threads(), self.family, PORTABLE)
+        native.step_rows(np.array(launch, abi.CPU_ROW_LAUNCH).tobytes())
+
+    def add_rows(self, sums: Tensor) -> Tensor:
+        return torch.from_numpy(sums.numpy().sum(0))  # torch's sum depends on the thread count
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def dense(self, family: Family, slots: Sequence[Slot], gradients: Sequence[Tensor]) -> Executor:
+        return CpuExecutor(family, slots, gradients)
+
+    def rowwise(self, family: Family, slots: Sequence[Slot]) -> Executor:
+        return CpuRowExecutor(family, slots, self)

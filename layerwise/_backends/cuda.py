@@ -15,10 +15,13 @@ from . import abi
 from .fused import Agenda, FusedExecutor
 from .gpu import Gpu, Kernel
 from .interface import Controls, Executor, Family, Pass, Rule, Slot
+from .rows import FusedRowExecutor
 from .schedule import schedule
 from .selfcheck import check_against_torch
 from .sources import joined_source
 
+_SOURCES = {"layerwise_step": "step.cu", "layerwise_upload": "step.cu", "layerwise_rows": "rows.cu"}
+_WARP_SIZE = 32
 _GLOBAL_COUNTERS = 3  # kFirstTensorCounter in step.cu
 _RULE_WORDS = abi.RULE.itemsize // 8
 _SMALL_ARGUMENT_BYTES = 4096  # cheaper to launch than the 32 KB that newer drivers allow
@@ -52,15 +55,15 @@ def payload_capacity(argument_bytes: int) -> int:
 class CudaBackend:
     """The kernels of one card. Each is compiled and checked when it is first needed."""
 
+    name = "cuda"
+
     def __init__(self, gpu: Gpu, tuning: Tuning | None = None) -> None:
         self.gpu = gpu
         self.tuning = tuning or Tuning()
         self._kernels: dict[tuple[str, Family, int], Kernel] = {}
         self._checked: set[tuple[Family, int]] = set()
 
-    def __call__(
-        self, family: Family, slots: Sequence[Slot], gradients: Sequence[Tensor]
-    ) -> Executor:
+    def dense(self, family: Family, slots: Sequence[Slot], gradients: Sequence[Tensor]) -> Executor:
         self.refuse_capture()
         needed = len(slots) + (max(slot.group for slot in slots) + 1) * _RULE_WORDS
         capacity = payload_capacity(_SMALL_ARGUMENT_BYTES)
@@ -75,11 +78,23 @@ class CudaBackend:
             self._checked.add((family, capacity))
         return make(family, slots, gradients)
 
+    def rowwise(self, family: Family, slots: Sequence[Slot]) -> Executor:
+        def make(family: Family, slots: Sequence[Slot], _: Sequence[Tensor] = ()) -> Executor:
+            return CudaRowExecutor(family, slots, self)
+
+        self.refuse_capture()
+        if (family, 0) not in self._checked:
+            check_against_torch(
+                make, family, slots[0].weight.device, self.tuning.chunk, rowwise=True
+            )
+            self._checked.add((family, 0))
+        return make(family, slots)
+
     def kernel(self, name: str, family: Family, payload_words: int) -> Kernel:
         key = (name, family, payload_words)
         if key not in self._kernels:
             defines = self.tuning.defines(family, payload_words)
-            self._kernels[key] = self.gpu.compile(joined_source("step.cu"), name, defines)
+            self._kernels[key] = self.gpu.compile(joined_source(_SOURCES[name]), name, defines)
         return self._kernels[key]
 
     def refuse_capture(self) -> None:
@@ -177,3 +192,16 @@ class CudaExecutor(FusedExecutor):
 
     def to_device(self, table: NDArray[Any]) -> Tensor:
         return self._gpu.upload(table)
+
+
+class CudaRowExecutor(FusedRowExecutor):
+    def __init__(self, family: Family, slots: Sequence[Slot], backend: CudaBackend) -> None:
+        super().__init__(family, slots, backend)
+        self._gpu, self._threads = backend.gpu, backend.tuning.threads
+        self._kernel = backend.kernel("layerwise_rows", family, 0)
+
+    def launch(self, fields: tuple[Any, ...], count: int) -> None:
+        if self._gpu.is_capturing():
+            raise RuntimeError("a CUDA graph cannot replay a row-wise step, whose size varies")
+        blocks = -(-count * _WARP_SIZE // self._threads)
+        self._kernel(blocks, self._threads, np.array([fields], abi.ROW_LAUNCH))

@@ -12,15 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from . import abi, layout
+from .abi import address
 from .interface import Controls, Executor, Family, Pass, Rule, Slot, Sum, scalar_on, takes_part
 
 FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 Agenda = tuple[tuple[Pass, ...], ...]  # for each group, the passes that its tensors go through
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 class FusedExecutor(Executor):
@@ -29,7 +26,7 @@ class FusedExecutor(Executor):
     def __init__(
         self, family: Family, slots: Sequence[Slot], gradients: Sequence[Tensor], chunk_size: int
     ) -> None:
-        super().__init__(family, slots, gradients)
+        super().__init__(family, slots)
         # A kernel walks all the tensors of a slot in one order. The others go through a copy.
         self._staged_gradients: dict[int, Tensor] = {}
         self._staged_targets: list[tuple[Tensor, Tensor]] = []
@@ -72,9 +69,7 @@ class FusedExecutor(Executor):
             slot.second,
             in_place_or_staged(slot.output),
         )
-        data = list(map(address, streams))  # the kernels ignore the gradient's entry
-        dtypes = [abi.DTYPE_CODES[None if stream is None else stream.dtype] for stream in streams]
-        return data, address(slot.step), weight.numel(), 0, 0, slot.group, dtypes
+        return abi.tensor_fields(streams, slot.step, weight.numel(), slot.group)
 
     def run(
         self,
@@ -84,18 +79,11 @@ class FusedExecutor(Executor):
         controls: Controls,
     ) -> None:
         self._scalars = []
-        step = (
-            *self._buffers,
-            self._scalar_address(controls.loss_scale),
-            self._scalar_address(controls.found_inf),
-            controls.max_grad_norm or 0.0,
-            len(self.slots),
-            sum(1 << pass_ for pass_ in passes),
-            controls.guarded,
-            controls.skip_nonfinite,
-            controls.observe,
+        scalars = map(self._scalar_address, (controls.loss_scale, controls.found_inf))
+        step = abi.step_fields((*self._buffers, *scalars), len(self.slots), passes, controls)
+        rule_table = np.array(
+            [abi.rule_fields(rule, self._scalar_address(rule.lr)) for rule in rules], abi.RULE
         )
-        rule_table = np.array([self._rule_fields(rule) for rule in rules], abi.RULE)
         if self._staged_gradients:
             gradients = gradients.copy()
             for index, copy in self._staged_gradients.items():
@@ -114,13 +102,8 @@ class FusedExecutor(Executor):
             for target, copy in self._staged_targets:
                 target.copy_(copy)
 
-    def _rule_fields(self, rule: Rule) -> tuple[float, ...]:
-        if isinstance(rule.lr, Tensor):
-            return abi.rule_fields(rule, 0.0, self._scalar_address(rule.lr))
-        return abi.rule_fields(rule, rule.lr, 0)
-
-    def _scalar_address(self, scalar: Tensor | None) -> int:
-        if scalar is None:
+    def _scalar_address(self, scalar: Tensor | float | None) -> int:
+        if not isinstance(scalar, Tensor):
             return 0
         if scalar.device != self.device or scalar.dtype is not torch.float32:
             scalar = self.move_scalar(scalar)

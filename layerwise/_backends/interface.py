@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -94,6 +94,7 @@ class Rule(NamedTuple):
     eps: float = 0.0
     eps_placement: EpsPlacement = EpsPlacement.AFTER_CORRECTION
     bias_correction: bool = True
+    rowwise: bool = False  # each row of a table is a tensor of its own
 
 
 class Controls(NamedTuple):
@@ -143,14 +144,14 @@ class Slot:
 class Executor(ABC):
     """Runs passes over a fixed list of slots on one device.
 
-    Later gradients must have the layouts of those given here. After a run, and with no sync:
+    After a run, and with no sync:
     `sums[pass, slot]` holds each `Sum`, `ratios[slot]` the trust ratio, and `gradient_total` the
     squared norm of a guarded survey. The engine may overwrite them between passes.
     """
 
-    name: ClassVar[str]
+    name: str  # of its backend
 
-    def __init__(self, family: Family, slots: Sequence[Slot], gradients: Sequence[Tensor]) -> None:
+    def __init__(self, family: Family, slots: Sequence[Slot]) -> None:
         self.family = family
         self.slots = slots
         self.device = device = slots[0].weight.device
@@ -168,6 +169,17 @@ class Executor(ABC):
         gradients: list[Tensor],
         controls: Controls,
     ) -> None: ...
+
+
+class Backend(Protocol):
+    """Makes the executors of one kind of kernel."""
+
+    name: str
+
+    def dense(self, family: Family, slots: Sequence[Slot], gradients: Sequence[Tensor]) -> Executor:
+        """Later gradients must have the layouts of those given here."""
+
+    def rowwise(self, family: Family, slots: Sequence[Slot]) -> Executor: ...
 
 
 def takes_part(rule: Rule, pass_: Pass, guarded: bool) -> bool:

@@ -109,11 +109,11 @@ def is_backed(tensor: Tensor) -> bool:
     return tensor.numel() == 0 or tensor.untyped_storage().nbytes() >= needed
 
 
-def working_strides(weight: Tensor) -> tuple[int, ...]:
+def working_strides(weight: Tensor, rowwise: bool = False) -> tuple[int, ...]:
     """The strides in which a kernel walks a weight and all that belongs to it."""
-    return (
-        weight.stride() if is_dense(weight) else torch.empty(weight.shape, device="meta").stride()
-    )
+    if is_dense(weight) and not rowwise:
+        return weight.stride()
+    return torch.empty(weight.shape, device="meta").stride()
 
 
 def is_laid_out(tensor: Tensor, strides: Sequence[int]) -> bool:
@@ -126,7 +126,7 @@ def is_laid_out(tensor: Tensor, strides: Sequence[int]) -> bool:
     return all(size == 1 or actual == wanted for size, actual, wanted in pairs)
 
 
-def empty_beside(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def empty_beside(weight: Tensor, dtype: torch.dtype, rowwise: bool = False) -> Tensor:
     """An uninitialised tensor with the weight's shape, device and working strides."""
-    keep = torch.preserve_format if is_dense(weight) else torch.contiguous_format
+    keep = torch.preserve_format if is_dense(weight) and not rowwise else torch.contiguous_format
     return torch.empty_like(weight, dtype=dtype, memory_format=keep)

@@ -37,18 +37,18 @@ class ReferenceExecutor(Executor):
         controls: Controls,
     ) -> None:
         for pass_ in passes:
-            verdict = _Verdict(controls, self.gradient_total)
+            verdict = Verdict(controls, self.gradient_total)
             for index, (slot, gradient) in enumerate(zip(self.slots, gradients, strict=True)):
                 rule = rules[slot.group]
                 if takes_part(rule, pass_, controls.guarded):
                     self._visit(
-                        pass_, index, _TensorStep(self.family, slot, rule, verdict, gradient)
+                        pass_, index, TensorStep(self.family, slot, rule, verdict, gradient)
                     )
             if pass_ is Pass.SURVEY and controls.guarded:
                 _, gradient_squares, _ = self.sums[pass_].unbind(-1)
                 self.gradient_total.copy_(gradient_squares.sum())
 
-    def _visit(self, pass_: Pass, index: int, step: _TensorStep) -> None:
+    def _visit(self, pass_: Pass, index: int, step: TensorStep) -> None:
         vectors: tuple[Tensor, ...]
         if pass_ is Pass.SURVEY:
             vectors = (step.weight, step.gradient)
@@ -63,7 +63,7 @@ class ReferenceExecutor(Executor):
             self.sums[pass_, index, column] = values.square().sum(dtype=self.sums.dtype)
 
 
-class _Verdict:
+class Verdict:
     """What the whole step decides for every tensor. The clip and the skip need the survey."""
 
     def __init__(self, controls: Controls, gradient_total: Tensor) -> None:
@@ -84,11 +84,11 @@ def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-class _TensorStep:
+class TensorStep:
     """One pass over one tensor, with its weight and unscaled gradient at full precision."""
 
     def __init__(
-        self, family: Family, slot: Slot, rule: Rule, verdict: _Verdict, gradient: Tensor
+        self, family: Family, slot: Slot, rule: Rule, verdict: Verdict, gradient: Tensor
     ) -> None:
         self.family, self.slot, self.rule, self.verdict = family, slot, rule, verdict
         self.weight = _as_real(join_weight(slot.weight, slot.remainder))

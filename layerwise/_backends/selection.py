@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from . import extension, gpu, layout
-from .cpu import CpuExecutor
+from .cpu import CpuBackend
 from .cuda import CudaBackend
 from .fused import FUSED_DTYPES
-from .reference import ReferenceExecutor
-from .selfcheck import MakeExecutor
+from .interface import Backend
+from .plain import PLAIN
 
 BACKEND_CHOICES = ("auto", "fused", "torch")
 
@@ -23,10 +23,10 @@ class NotFusableError(ValueError):
     """`backend="fused"` was asked for, and the message says why it cannot be had."""
 
 
-def select(choice: str, tensors: Iterable[Tensor]) -> MakeExecutor:
+def select(choice: str, tensors: Iterable[Tensor]) -> Backend:
     """The backend for a weight, given first, and the tensors that go with it."""
     if choice == "torch":
-        return ReferenceExecutor
+        return PLAIN
     weight, *others = tensors
     obstacle = _obstacle(weight) or next(filter(None, map(_obstacle, others)), None)
     if obstacle is None:
@@ -38,7 +38,7 @@ def select(choice: str, tensors: Iterable[Tensor]) -> MakeExecutor:
             _warn_once(weight.device.type, obstacle)
     if choice == "fused":
         raise NotFusableError(obstacle)
-    return ReferenceExecutor
+    return PLAIN
 
 
 def _obstacle(tensor: Tensor) -> str | None:
@@ -54,10 +54,10 @@ def _obstacle(tensor: Tensor) -> str | None:
 
 
 @functools.cache
-def fused_backend(device: torch.device) -> MakeExecutor | str:
+def fused_backend(device: torch.device) -> Backend | str:
     """The kernel of a CPU or CUDA device, or what this installation lacks for it."""
     if device.type == "cpu":
-        return extension.problem or CpuExecutor
+        return extension.problem or CpuBackend()
     return gpu.problem(device) or CudaBackend(gpu.Gpu(device.index))
 
 

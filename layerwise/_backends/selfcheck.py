@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .interface import Controls, Decay, Executor, Family, Measure, Pass, Rule, Slot, Trust
+from .plain import PLAIN
 from .precision import REMAINDER_DTYPES, join_weight
-from .reference import ReferenceExecutor
 
 MakeExecutor = Callable[[Family, Sequence[Slot], Sequence[Tensor]], Executor]
 
@@ -25,10 +25,13 @@ _MEASURES = {
 
 
 def check_against_torch(
-    make: MakeExecutor, family: Family, device: torch.device, chunk: int
+    make: MakeExecutor, family: Family, device: torch.device, chunk: int, *, rowwise: bool = False
 ) -> None:
-    actual = _trial(make, family, device, chunk)
-    expected = _trial(ReferenceExecutor, family, torch.device("cpu"), chunk)
+    def plain(family: Family, slots: Sequence[Slot], gradients: Sequence[Tensor]) -> Executor:
+        return PLAIN.rowwise(family, slots) if rowwise else PLAIN.dense(family, slots, gradients)
+
+    actual = _trial(make, family, device, chunk, rowwise)
+    expected = _trial(plain, family, torch.device("cpu"), chunk, rowwise)
     for got, wanted in zip(actual, expected, strict=True):
         # Results stored in 16 bits may round the other way.
         tolerance = max(1e-5, 2 * torch.finfo(wanted.dtype).eps) * wanted.abs().max()
@@ -40,12 +43,15 @@ def check_against_torch(
             )
 
 
-def _trial(make: MakeExecutor, family: Family, device: torch.device, chunk: int) -> list[Tensor]:
+def _trial(
+    make: MakeExecutor, family: Family, device: torch.device, chunk: int, rowwise: bool
+) -> list[Tensor]:
     """Steps twice, with and without the global clip, and returns all that the steps wrote."""
     generator = torch.Generator().manual_seed(0)  # the user's random state is left alone
 
     def random(size: int, dtype: torch.dtype) -> Tensor:
-        values = torch.randn(size, generator=generator, dtype=torch.float32, device="cpu")
+        shape = (3, size % 200 + 1) if rowwise else (size,)
+        values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
         return values.to(device, dtype)
 
     decay = Decay.DECOUPLED if family is Family.ADAM else Decay.COUPLED
@@ -69,6 +75,12 @@ def _trial(make: MakeExecutor, family: Family, device: torch.device, chunk: int)
         for index, (size, dtype) in enumerate(shapes)
     ]
     gradients = [random(size, dtype) for size, dtype in shapes]
+    if rowwise:
+        rows = torch.tensor([[2, 0, 2]], device=device)
+        gradients = [
+            torch.sparse_coo_tensor(rows, values, values.shape, check_invariants=False)
+            for values in gradients
+        ]
     executor = make(family, slots, gradients)
     clip = None if family is Family.RESCALE_UPDATE else 1.0
     for controls in (Controls(), Controls(max_grad_norm=clip)):

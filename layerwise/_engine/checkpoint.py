@@ -48,6 +48,9 @@ def _plain(value: Any) -> Any:
 def fill_missing(saved: Group, current: Group, defaults: Mapping[str, Any]) -> None:
     for key, default in defaults.items():
         saved.setdefault(key, current.get(key, default))
+    for key in ("adapt", "rowwise"):  # a group may have these although its optimizer has no default
+        if key in current:
+            saved.setdefault(key, current[key])
 
 
 def check_type(state_dict: object) -> None:

@@ -77,6 +77,8 @@ def check_weight(weight: Tensor, rule: Rule) -> None:
         raise ParameterError(f"has layout {weight.layout}: only dense parameters can be stepped")
     if rule.trust.measure is not Measure.NONE and getattr(weight, "_fsdp_flattened", False):
         raise ParameterError(FLATTENED)
+    if rule.rowwise and (weight.ndim != 2 or weight.is_complex() or hasattr(weight, "placements")):
+        raise ParameterError("is in a rowwise group, which holds only real, unsharded 2-D tables")
     if any(placement.is_partial() for placement in getattr(weight, "placements", ())):
         raise ParameterError("has a Partial placement: redistribute it to Shard or Replicate")
 
@@ -108,12 +110,26 @@ def check_gradient(gradient: Tensor, weight: Tensor, family: Family, rule: Rule)
         )
     if gradient.layout is torch.strided:
         return
+    if rule.rowwise:
+        _check_rows(gradient)
+        return
     if family is not Family.RESCALE_GRADIENT or not gradient.is_sparse:
         raise ParameterError(
-            "has a sparse gradient. Make it dense (sparse=False), or give it to torch's SparseAdam"
+            "has a sparse gradient. Put it in a group with rowwise=True, or make it dense"
         )
     if rule.weight_decay:
         raise ParameterError("has a sparse gradient, so its group needs weight_decay=0")
+
+
+def _check_rows(gradient: Tensor) -> None:
+    if not gradient.is_sparse or gradient.sparse_dim() != 1:
+        raise ParameterError("needs a gradient of whole rows: convert it with to_sparse(1)")
+    rows, values = gradient._indices(), gradient._values()
+    if rows.shape != (1, len(values)) or values.shape[1:] != gradient.shape[1:]:
+        raise ParameterError("has a sparse gradient whose indices and values do not fit its shape")
+    # On a GPU this would be a sync, so there the kernel passes over such rows instead.
+    if rows.is_cpu and rows.numel() and not (rows.min() >= 0 and rows.max() < len(gradient)):
+        raise ParameterError(f"has {len(gradient)} rows, and its gradient indexes beyond them")
 
 
 def check_output(output: object, weight: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from .engine import Engine, Outcome
 from .optimizer import EngineOptimizer, evaluate
 from .options import Group, StepOptions
 from .reading import Reading
+from .rules import is_rowwise
 from .takeover import mark_stepped
 from .work import Work
 
@@ -119,6 +120,11 @@ class Delegate:
     ) -> tuple[Any, DelegatedOutcome]:
         groups = optimizer.param_groups
         _refuse_differentiable(groups)
+        if any(map(is_rowwise, groups)):
+            raise ValueError(
+                f"LARC around {type(optimizer).__name__} cannot take a ratio for each row: give "
+                "rowwise groups to LARS, LAMB or AdamW, or to a LARC around SGD, Adam or AdamW"
+            )
         outcome = DelegatedOutcome()
         rules = [_gradient_rule(group, trust) for group, trust in zip(groups, trusts, strict=True)]
         unmeasured = Trust() if controls.observe else None

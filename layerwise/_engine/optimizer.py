@@ -34,7 +34,8 @@ class EngineOptimizer(Optimizer, ABC):
         """Creates everything that is not pickled."""
         self._engine = Engine()
         self._outcome: Outcome | None = None
-        self._observers: set[object] = set()  # the monitors that sample the next step
+        self._monitors: dict[object, bool] = {}  # and whether each samples the next step
+        self._on_new_group: Callable[[], None] | None = None  # set while stepping in backward
         self._scaling: tuple[Tensor | None, Tensor | None] | None = None
 
     @property
@@ -52,7 +53,7 @@ class EngineOptimizer(Optimizer, ABC):
         controls = Controls(
             max_grad_norm=self._options.max_grad_norm,
             skip_nonfinite=self._options.skip_nonfinite,
-            observe=bool(self._observers),
+            observe=any(self._monitors.values()),
         )
         if self._scaling is not None:
             loss_scale, found_inf = self._scaling
@@ -94,6 +95,13 @@ class EngineOptimizer(Optimizer, ABC):
 
     @abstractmethod
     def _step(self, closure: Callable[[], Any] | None) -> Any: ...
+
+    @abstractmethod
+    def _step_group(self, group: Group, engine: Engine, controls: Controls) -> Outcome:
+        """Steps a part of one group, for `step_in_backward`."""
+
+    def _check_steps_apart(self) -> None:
+        """Raises if stepping one parameter at a time would not equal stepping them together."""
 
     def _picklable_options(self) -> StepOptions:
         return replace(self._options, process_group=None)
@@ -171,6 +179,8 @@ class RuleOptimizer(EngineOptimizer):
             raise
         if isinstance(param_group["lr"], Tensor):
             options.unshare_learning_rates(self.param_groups)
+        if self._on_new_group is not None:
+            self._on_new_group()
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         loss = evaluate(closure)
@@ -178,6 +188,10 @@ class RuleOptimizer(EngineOptimizer):
         work = Work.of(self._family, groups, list(map(self._rule, groups)))
         self._outcome = self._engine.step(work, self.state, self._options, self._controls())
         return loss
+
+    def _step_group(self, group: Group, engine: Engine, controls: Controls) -> Outcome:
+        work = Work.of(self._family, [group], [self._rule(group)])
+        return engine.step(work, self.state, self._options, controls)
 
     def _watch_checkpoints(self) -> None:
         checkpoint.export_on_save(self, self._family)

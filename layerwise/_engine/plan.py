@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, compress
 from operator import is_
 from typing import Any
 
@@ -13,9 +14,8 @@ import torch
 from torch import Tensor
 
 from .._backends import layout
-from .._backends.interface import Executor, Slot
+from .._backends.interface import Backend, Executor, Slot
 from .._backends.selection import NotFusableError, select
-from .._backends.selfcheck import MakeExecutor
 from . import checks, sharding
 from .state import MOMENT_KEYS, REMAINDER_KEY, ParamState, adopt
 from .work import Work, label
@@ -50,33 +50,30 @@ class Plan:
 
         adopted: list[ParamState] = []
         slots: list[Slot] = []
-        members: dict[tuple[MakeExecutor, torch.device], list[int]] = {}
+        members: dict[tuple[Backend, torch.device, bool], list[int]] = {}
         claimed: set[int] = set()
         for index, param in enumerate(work.params):
-            try:
+            rowwise = work.rules[self.group_indices[index]].rowwise
+            with _naming(work, param):
                 slot, entries = self._prepare(work, index, state.get(param) or {}, claimed)
-                operands = (slot.weight, work.gradients[index], slot.output)
-                make = select(backend, (tensor for tensor in operands if tensor is not None))
-            except checks.ParameterError as error:
-                raise ValueError(f"{label(work.groups, param)} {error}") from None
-            except NotFusableError as error:
-                raise ValueError(
-                    f'backend="fused" cannot step {label(work.groups, param)}: {error}. '
-                    'backend="auto" steps it in plain torch'
-                ) from None
+                operands = (slot.weight, None if rowwise else work.gradients[index], slot.output)
+                chosen = select(backend, (tensor for tensor in operands if tensor is not None))
             slots.append(slot)
             adopted.append(entries)
-            members.setdefault((make, param.device), []).append(index)
+            members.setdefault((chosen, slot.weight.device, rowwise), []).append(index)
 
-        self.batches = [
-            Batch(
-                make(
-                    work.family, [slots[i] for i in indices], [work.gradients[i] for i in indices]
-                ),
-                indices,
+        self.batches: list[Batch] = []
+        for (chosen, _, rowwise), indices in members.items():
+            own = [slots[index] for index in indices]
+            gradients = [work.gradients[index] for index in indices]
+            executor = (
+                chosen.rowwise(work.family, own)
+                if rowwise
+                else chosen.dense(work.family, own, gradients)
             )
-            for (make, _), indices in members.items()
-        ]
+            self.batches.append(Batch(executor, indices))
+        self._is_dense = [not work.rules[group].rowwise for group in self.group_indices]
+        self._tables = [index for index, dense in enumerate(self._is_dense) if not dense]
         self.axes = sharding.sharded_axes(work.params, [i for b in self.batches for i in b.indices])
         self.sharded_groups = {
             group
@@ -122,12 +119,12 @@ class Plan:
         self._shards = work.shards or []
         self._held = [*work.weights, *self._outputs, *self._entries]
         self._held_description = self._describe_held()
-        gradients = layout.describe(work.gradients)
+        gradients = self._describe_gradients(work)
         self._gradient_layouts = gradients.layouts
         self._null_gradients = _count_nulls(gradients.addresses)
 
     def is_current(self, work: Work, state: State, backend: str) -> bool:
-        """Whether every assumption still holds. It runs at each step, so it has no Python loop."""
+        """Whether every assumption still holds. At each step, so Python loops are avoided."""
         if _outline(work, backend) != self._outline:
             return False
         if not (
@@ -138,20 +135,44 @@ class Plan:
             and all(map(is_, map(dict.get, self._entry_owners, self._entry_keys), self._entries))
         ):
             return False
-        gradients = layout.describe(work.gradients)
+        for index in self._tables:  # their gradients differ from step to step
+            with _naming(work, work.params[index]):
+                rule = work.rules[self.group_indices[index]]
+                checks.check_gradient(work.gradients[index], work.params[index], work.family, rule)
+        gradients = self._describe_gradients(work)
         return (
             gradients.layouts == self._gradient_layouts
             and _count_nulls(gradients.addresses) == self._null_gradients
             and self._describe_held() == self._held_description
         )
 
+    def _describe_gradients(self, work: Work) -> layout.Description:
+        if self._tables:
+            return layout.describe(list(compress(work.gradients, self._is_dense)))
+        return layout.describe(work.gradients)
+
     def _describe_held(self) -> layout.Description:
         return layout.describe(sharding.locals_of(self._held) if self._shards else self._held)
 
 
+@contextmanager
+def _naming(work: Work, param: Tensor) -> Iterator[None]:
+    try:
+        yield
+    except checks.ParameterError as error:
+        raise ValueError(f"{label(work.groups, param)} {error}") from None
+    except NotFusableError as error:
+        raise ValueError(
+            f'backend="fused" cannot step {label(work.groups, param)}: {error}. '
+            'backend="auto" steps it in plain torch'
+        ) from None
+
+
 def _outline(work: Work, backend: str) -> object:
     """The options that decide which tensors exist and which are acceptable."""
-    rules = [(bool(r.momentum), bool(r.weight_decay), r.trust.measure) for r in work.rules]
+    rules = [
+        (bool(r.momentum), bool(r.weight_decay), r.trust.measure, r.rowwise) for r in work.rules
+    ]
     return work.family, work.counts, rules, work.outputs is None, work.shards is None, backend
 
 

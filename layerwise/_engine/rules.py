@@ -26,6 +26,7 @@ def momentum_rule(group: Group, trust: Trust = UNADAPTED, *, lr_in_momentum: boo
         dampening=options.non_negative("dampening", group["dampening"]),
         nesterov=options.flag("nesterov", group["nesterov"]),
         lr_in_momentum=lr_in_momentum,
+        rowwise=is_rowwise(group),
     )
 
 
@@ -52,8 +53,13 @@ def adam_rule(
         eps=options.non_negative("eps", group["eps"]),
         eps_placement=eps_placement,
         bias_correction=options.flag("bias_correction", bias_correction),
+        rowwise=is_rowwise(group),
     )
 
 
 def is_adapted(group: Group) -> bool:
     return options.flag("adapt", group.get("adapt", True))
+
+
+def is_rowwise(group: Group) -> bool:
+    return options.flag("rowwise", group.get("rowwise", False))

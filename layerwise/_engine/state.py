@@ -51,7 +51,7 @@ def adopt(
     check_state(family, param, state)
     weight = sharding.local(param)
     plain = layout.has_own_memory(weight)
-    strides = layout.working_strides(weight)
+    strides = layout.working_strides(weight, rule.rowwise)
 
     def is_exclusive(tensor: Tensor) -> bool:
         address = tensor.data_ptr()
@@ -61,7 +61,9 @@ def adopt(
 
     def buffer(value: Tensor | None, dtype: torch.dtype) -> Tensor:
         if value is None:
-            return sharding.spread_like(layout.empty_beside(weight, dtype).zero_(), param)
+            return sharding.spread_like(
+                layout.empty_beside(weight, dtype, rule.rowwise).zero_(), param
+            )
         shard = sharding.shard_of(
             value if value.layout is torch.strided else value.to_dense(), param
         )
@@ -75,7 +77,9 @@ def adopt(
             fits = layout.is_laid_out(shard, strides) and is_exclusive(shard)
         if fits:
             return value
-        return sharding.spread_like(layout.empty_beside(weight, dtype).copy_(shard), param)
+        return sharding.spread_like(
+            layout.empty_beside(weight, dtype, rule.rowwise).copy_(shard), param
+        )
 
     adopted: ParamState = {}
     step = state.get("step")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from operator import attrgetter
@@ -18,7 +18,7 @@ from .._backends.interface import Decay, Family, Rule
 from . import checkpoint, foreign
 from .optimizer import RuleOptimizer
 from .options import Group
-from .rules import adam_rule, momentum_rule
+from .rules import adam_rule, is_rowwise, momentum_rule
 from .state import REMAINDER_KEY, as_torch_expects
 
 
@@ -50,8 +50,8 @@ def needs_own_step(optimizer: Optimizer) -> bool:
     return any(g.get("amsgrad") or g.get("differentiable") for g in optimizer.param_groups)
 
 
-def has_sparse_gradients(optimizer: Optimizer) -> bool:
-    params = chain.from_iterable(group["params"] for group in optimizer.param_groups)
+def has_sparse_gradients(groups: Sequence[Group]) -> bool:
+    params = chain.from_iterable(group["params"] for group in groups if not is_rowwise(group))
     return any(grad is not None and grad.is_sparse for grad in map(attrgetter("grad"), params))
 
 

@@ -23,15 +23,24 @@ class OwnProbe:
     """Our optimizers take the norms inside their kernels, when asked to."""
 
     def __init__(self, optimizer: EngineOptimizer) -> None:
+        if optimizer._on_new_group is not None:
+            raise ValueError(
+                "this optimizer steps in backward, and a NormMonitor samples step(), which then "
+                "has nothing left to do: remove() the handle first"
+            )
         self._optimizer = optimizer
         self.options = optimizer._options
+        optimizer._monitors[self] = False
 
     def arm(self, arguments: Arguments) -> Arguments:
-        self._optimizer._observers.add(self)
+        self._optimizer._monitors[self] = True
         return arguments
 
     def disarm(self) -> None:
-        self._optimizer._observers.discard(self)
+        self._optimizer._monitors[self] = False
+
+    def close(self) -> None:
+        self._optimizer._monitors.pop(self, None)
 
     def read(self) -> Readings:
         return self._optimizer._readings()
@@ -62,6 +71,8 @@ class StockProbe:
 
     def disarm(self) -> None:
         self._snapshot = self._gradients = None
+
+    close = disarm
 
     def read(self) -> Readings:
         assert self._snapshot is not None

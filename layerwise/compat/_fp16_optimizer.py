@@ -188,10 +188,9 @@ class FP16_Optimizer:
         """Steps, unless the gradients overflowed. A closure must call this object's `backward`."""
         if closure is not None:
             try:
-                result = self.optimizer.step(lambda: self._evaluate(closure))
+                return self.optimizer.step(lambda: self._evaluate(closure))
             finally:
                 self._copy_masters_to_model()
-            return result
         if self.overflow:
             takeover.mark_stepped(self.optimizer)
             if self.verbose:

@@ -259,6 +259,23 @@ def refuses_fsdp1(scratch):
                 CASES[name].make(model.parameters())
 
 
+def steps_in_backward(scratch):
+    with pytest.raises(ValueError, match="not yet reduced across ranks"):
+        layerwise.step_in_backward(make(CASES["lamb"], layouts.ddp(two_nets()[0])[0]))
+    weights = []
+    for early in (False, True):
+        model, share, _ = layouts.fsdp2(two_nets()[0])
+        optimizer = make(CASES["lamb"], model)
+        if early:
+            layerwise.step_in_backward(optimizer)
+        for step in range(3):
+            backward(model, step, share)
+            assert (model.up.weight.grad is None) == early
+            optimizer.step()
+        weights.append([whole(param) for param in model.parameters()])
+    assert_identical(*weights)
+
+
 SAVED_ON_FOUR = "fsdp2_with_tensor_parallel-saves_and_resumes"
 
 
@@ -273,6 +290,12 @@ def scenarios(world_size):
                 matches_one_process, layout, backend
             )
     if world_size == 2:
-        others = (zero, resumes_from_four_ranks, loads_an_unsharded_checkpoint, refuses_fsdp1)
+        others = (
+            zero,
+            resumes_from_four_ranks,
+            loads_an_unsharded_checkpoint,
+            refuses_fsdp1,
+            steps_in_backward,
+        )
         found |= {scenario.__name__: scenario for scenario in others}
     return found

@@ -24,6 +24,7 @@ void call_with(void (*kernel)(Argument), const void* argument) {
 #define __builtin_assume(condition)
 #define __nanosleep(nanoseconds)
 #define threadIdx (emulator::Dimension{emulator::thread_index()})
+#define blockIdx (emulator::Dimension{emulator::block_index()})
 #define gridDim (emulator::Dimension{emulator::block_count()})
 #define __syncthreads() emulator::barrier(__FILE__, __LINE__)
 #define __threadfence() emulator::fence(__FILE__, __LINE__)

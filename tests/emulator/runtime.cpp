@@ -42,6 +42,7 @@ struct Block {
   std::deque<Thread> threads;
   std::vector<Thread*> runnable;
   std::vector<unsigned> at_shuffle;  // for each warp
+  unsigned index;
   unsigned alive = 0;
   unsigned at_barrier;
   int barrier_line;
@@ -98,13 +99,14 @@ void thread_main() {
   }
 }
 
-void start(Block& block, unsigned threads, void* shared) {
+void start(Block& block, unsigned block_index, unsigned threads, char* shared) {
   if (block.threads.size() < threads) block.threads.resize(threads);
   block.runnable.reserve(threads);
   block.at_shuffle.assign(threads / kWarpSize, 0);
   block.alive = threads;
   block.at_barrier = 0;
-  block.shared = shared;
+  block.index = block_index;
+  block.shared = shared + size_t{block_index} * kSharedBytes;
   for (unsigned index = 0; index < threads; ++index) {
     Thread& thread = block.threads[index];
     thread.block = &block;
@@ -133,6 +135,7 @@ void advance(Block& block, std::mt19937& random, bool newest_first) {
 }  // namespace
 
 unsigned thread_index() { return running->index; }
+unsigned block_index() { return running->block->index; }
 unsigned block_count() { return grid.block_count; }
 void* shared_memory() { return running->block->shared; }
 
@@ -217,7 +220,7 @@ extern "C" int emulator_launch(Kernel kernel, const void* argument, unsigned blo
   for (unsigned started = 0, finished = 0; finished < blocks && grid.status == kFinished;) {
     const unsigned place = random() % resident;
     Block& block = resident_blocks[place];
-    if (!block.alive && started < blocks) start(block, threads, &shared[kSharedBytes * started++]);
+    if (!block.alive && started < blocks) start(block, blocks - ++started, threads, shared.data());
     if (!block.alive || (place == straggler && random() % 8)) continue;
     advance(block, random, newest_first);
     finished += !block.alive;

@@ -6,6 +6,7 @@ namespace emulator {
 using Kernel = void (*)(const void* argument);
 
 unsigned thread_index();
+unsigned block_index();
 unsigned block_count();
 void* shared_memory();
 constexpr unsigned kSharedBytes = 2048;

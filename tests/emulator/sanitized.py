@@ -13,6 +13,7 @@ import traceback
 import torch
 
 from layerwise._backends import selection
+from layerwise._engine import checks
 
 from ..cases import CASES, make_params, train
 from ..oracle import Oracle
@@ -30,6 +31,17 @@ def exercise(names, dtypes=(torch.float32,)):
             train(optimizer, follower, steps=2)
             if len(dtypes) == 1:
                 follower.check()
+
+
+def exercise_rows():
+    checks._check_rows = lambda gradient: None  # as on a GPU, where bad indices reach the kernel
+    for name in ("lars", "lamb"):
+        for dtype in (torch.float32, torch.bfloat16):
+            (table,) = make_params([(6, 131)], dtype=dtype)
+            rows, values = torch.tensor([[5, 0, 6, 5, -1, 2]]), torch.randn(6, 131, dtype=dtype)
+            table.grad = torch.sparse_coo_tensor(rows, values, table.shape, check_invariants=False)
+            group = {"params": [table], "rowwise": True}
+            CASES[name].make([group], max_grad_norm=1.0, backend="fused").step()
 
 
 def complaint_about(function):
@@ -58,6 +70,7 @@ def main(sanitizer, *omissions):
 
     def intact():
         exercise(CASES)
+        exercise_rows()
         exercise(CASES, (torch.bfloat16, torch.float16))
 
     def damaged(site):
