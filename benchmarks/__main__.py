@@ -13,11 +13,23 @@ from typing import Any
 
 import torch
 
-from . import measure, steps, tuning
+from . import features, measure, steps, tuning
 from .models import MODELS
 from .steps import Row
 
-SUITES = {suite.__name__: suite for suite in (steps.compare, steps.scaling, tuning.tuning)}
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        steps.compare,
+        steps.scaling,
+        features.precision,
+        features.scaler,
+        features.monitor,
+        features.rowwise,
+        features.backward,
+        tuning.tuning,
+    )
+}
 
 
 def parse_arguments() -> argparse.Namespace:

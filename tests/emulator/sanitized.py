@@ -16,32 +16,18 @@ from layerwise._backends import selection
 from layerwise._engine import checks
 
 from ..cases import CASES, make_params, train
+from ..gpu_workload import exercise
 from ..oracle import Oracle
 from . import SMALL, emulated_backend
 
 
-def exercise(names, dtypes=(torch.float32,)):
-    for name in names:
-        for max_grad_norm in (None, 1.0):
-            shapes = [(3 * SMALL.chunk + 1,), (0,), (5,), (SMALL.chunk,)]
-            params = [p for dtype in dtypes for p in make_params(shapes, dtype=dtype)]
-            params.append(torch.randn(SMALL.chunk + 2)[1:].requires_grad_())  # misaligned
-            optimizer = CASES[name].make(params, max_grad_norm=max_grad_norm, backend="fused")
-            follower = Oracle(CASES[name].rule, optimizer, max_grad_norm)
-            train(optimizer, follower, steps=2)
-            if len(dtypes) == 1:
-                follower.check()
-
-
-def exercise_rows():
-    checks._check_rows = lambda gradient: None  # as on a GPU, where bad indices reach the kernel
-    for name in ("lars", "lamb"):
-        for dtype in (torch.float32, torch.bfloat16):
-            (table,) = make_params([(6, 131)], dtype=dtype)
-            rows, values = torch.tensor([[5, 0, 6, 5, -1, 2]]), torch.randn(6, 131, dtype=dtype)
-            table.grad = torch.sparse_coo_tensor(rows, values, table.shape, check_invariants=False)
-            group = {"params": [table], "rowwise": True}
-            CASES[name].make([group], max_grad_norm=1.0, backend="fused").step()
+def train_and_check():
+    for max_grad_norm in (None, 1.0):
+        params = make_params([(3 * SMALL.chunk + 1,), (0,), (5,), (SMALL.chunk,)])
+        optimizer = CASES["lamb"].make(params, max_grad_norm=max_grad_norm, backend="fused")
+        follower = Oracle(CASES["lamb"].rule, optimizer, max_grad_norm)
+        train(optimizer, follower, steps=2)
+        follower.check()
 
 
 def complaint_about(function):
@@ -69,14 +55,14 @@ def main(sanitizer, *omissions):
     CASES["lamb"].make(make_params())  # imports what every child would otherwise import again
 
     def intact():
-        exercise(CASES)
-        exercise_rows()
-        exercise(CASES, (torch.bfloat16, torch.float16))
+        checks._check_rows = lambda gradient: None  # as on a GPU, bad indices reach the kernel
+        train_and_check()
+        exercise("cpu", SMALL.chunk)
 
     def damaged(site):
         file, line = site.split(":")
         backend.gpu.omit(file, int(line))
-        exercise(["lamb"])
+        train_and_check()
 
     results = {"intact": complaint_about(intact)}
     results.update({site: complaint_about(lambda site=site: damaged(site)) for site in omissions})
