@@ -37,10 +37,13 @@ struct Description {
 // Returns false, with a Python exception set, if an item is not a tensor with strided storage.
 inline bool describe(const ExchangeTable& table, PyObject* tensor_type, PyObject* tensors,
                      Description& description) {
+  constexpr Py_ssize_t kAhead = 8;
   const Py_ssize_t count = PyList_Size(tensors);
   description.addresses.reserve(count);
   description.layouts.reserve(count * 8);
   for (Py_ssize_t index = 0; index < count; ++index) {
+    // A step has just pushed all these objects out of the cache.
+    if (index + kAhead < count) __builtin_prefetch(PyList_GetItem(tensors, index + kAhead));
     PyObject* tensor = PyList_GetItem(tensors, index);
     if (!PyObject_TypeCheck(tensor, reinterpret_cast<PyTypeObject*>(tensor_type))) {
       PyErr_SetString(PyExc_TypeError, "expected a tensor");

@@ -64,11 +64,28 @@ PyObject* describe_tensors(PyObject*, PyObject* arguments) {
   }
 }
 
+// Whether dicts[i][keys[i]] is values[i], for every i.
+PyObject* holds(PyObject*, PyObject* arguments) {
+  PyObject *dicts, *keys, *values;
+  if (!PyArg_ParseTuple(arguments, "O!O!O!", &PyList_Type, &dicts, &PyList_Type, &keys,
+                        &PyList_Type, &values)) {
+    return nullptr;
+  }
+  const Py_ssize_t count = PyList_Size(values);
+  if (PyList_Size(dicts) != count || PyList_Size(keys) != count) Py_RETURN_FALSE;
+  for (Py_ssize_t index = 0; index < count; ++index) {
+    PyObject* found = PyDict_GetItem(PyList_GetItem(dicts, index), PyList_GetItem(keys, index));
+    if (found != PyList_GetItem(values, index)) Py_RETURN_FALSE;
+  }
+  Py_RETURN_TRUE;
+}
+
 PyMethodDef methods[] = {
     {"step", launch<CpuLaunch, step_on_cpu>, METH_O, "Run the step that a launch record holds."},
     {"step_rows", launch<CpuRowLaunch, step_rows_on_cpu>, METH_O, "The same, for rows of a table."},
     {"instruction_set", instruction_set, METH_NOARGS, "The instruction set that steps will use."},
     {"describe", describe_tensors, METH_VARARGS, "The addresses and layouts of a list of tensors."},
+    {"holds", holds, METH_VARARGS, "Whether some dicts still hold the same objects."},
     {},
 };
 

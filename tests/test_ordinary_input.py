@@ -11,6 +11,7 @@ import torch
 import layerwise
 from layerwise import LAMB, LARC, LARS, AdamW
 from layerwise._backends import cuda, layout
+from layerwise._engine import plan
 
 from . import oracle
 from .cases import (
@@ -121,7 +122,8 @@ EDITS = {
 @pytest.mark.parametrize("native_checks", [True, False], ids=["native", "python"])
 def test_tensors_replaced_between_steps(case, edit, native_checks, fused, monkeypatch):
     if not native_checks:
-        monkeypatch.setattr(layout, "_DLPACK_API", None)
+        monkeypatch.setattr(layout, "native", None)
+        monkeypatch.setattr(plan, "native", None)
     params = make_params([(6, 6), (4, 4)], fused.device)
     optimizer, follower = case.follow(params, fused)
     train(optimizer, follower, steps=2)

@@ -44,8 +44,7 @@ class Engine:
         controls: Controls,
         passes: tuple[Pass, ...] = ALL_PASSES,
     ) -> Outcome:
-        work = sharding.localise(work)
-        plan = self._plan_for(work, state, options)
+        work, plan = self._planned(work, state, options)
         process_group = options.process_group if controls.guarded else None
         if plan.is_flattened and controls.guarded and process_group is None:
             raise ValueError(
@@ -61,8 +60,8 @@ class Engine:
 
         if Pass.APPLY in passes and work.family is not Family.RESCALE_GRADIENT:
             # The kernels write behind autograd's back.
-            for written in (work.params, work.shards, work.outputs):
-                torch.autograd.graph.increment_version(written or ())
+            for written in filter(None, (work.params, work.shards, work.outputs)):
+                torch.autograd.graph.increment_version(written)
         return Outcome(plan, work.rules, controls, total)
 
     def survey(self, work: Work, options: StepOptions, controls: Controls) -> Outcome:
@@ -74,15 +73,23 @@ class Engine:
     @torch.no_grad()
     def prepare(self, work: Work, state: State, options: StepOptions) -> None:
         """Raises now whatever a step would raise."""
-        self._plan_for(sharding.localise(work), state, options)
+        self._planned(work, state, options)
 
-    def _plan_for(self, work: Work, state: State, options: StepOptions) -> Plan:
-        if self.plan is None or not self.plan.is_current(work, state, options.backend):
+    def _planned(self, work: Work, state: State, options: StepOptions) -> tuple[Work, Plan]:
+        """The work on local shards, and a plan for it."""
+        if self.plan is not None and self.plan.is_current(work, state, options.backend):
+            return work, self.plan
+        local = sharding.localise(work)
+        if (
+            local is work
+            or self.plan is None
+            or not self.plan.is_current(local, state, options.backend)
+        ):
             self.forget()
             # Tensors made in inference mode could not be written by later steps outside it.
             with torch.inference_mode(False), torch.no_grad():
-                self.plan = Plan(work, state, options.backend)
-        return self.plan
+                self.plan = Plan(local, state, options.backend)
+        return local, self.plan
 
     def forget(self) -> None:
         """Lets go of the plan and the tensors that it holds, unless a CUDA graph needs them."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, compress
+from itertools import compress
 from operator import is_
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._backends import layout
+from .._backends.extension import native
 from .._backends.interface import Backend, Executor, Slot
 from .._backends.selection import NotFusableError, select
 from . import checks, sharding
@@ -104,20 +105,22 @@ class Plan:
 
     def _commit(self, work: Work, state: State, adopted: Sequence[ParamState]) -> None:
         """Stores the adopted state, and notes what `is_current` compares."""
-        self._states: list[ParamState] = []
+        self._state = state
+        found: list[tuple[Mapping[Any, Any], object, Any]] = []
         if work.family in MOMENT_KEYS:
             for param, entries in zip(work.params, adopted, strict=True):
                 param_state = state.setdefault(param, {})
                 param_state.pop(REMAINDER_KEY, None)  # left over, if the weight is no longer 16-bit
                 param_state.update(entries)
-                self._states.append(param_state)
-        self._entry_owners = [
-            owner for owner, entries in zip(self._states, adopted, strict=False) for _ in entries
-        ]
-        self._entry_keys = list(chain.from_iterable(adopted))
-        self._entries = [tensor for entries in adopted for tensor in entries.values()]
+                found.append((state, param, param_state))
+                found += [(param_state, key, tensor) for key, tensor in entries.items()]
+        self._lookups = [[triple[part] for triple in found] for part in range(3)]
         self._shards = work.shards or []
-        self._held = [*work.weights, *self._outputs, *self._entries]
+        self._held = [
+            *work.weights,
+            *self._outputs,
+            *(t for entries in adopted for t in entries.values()),
+        ]
         self._held_description = self._describe_held()
         gradients = self._describe_gradients(work)
         self._gradient_layouts = gradients.layouts
@@ -131,8 +134,8 @@ class Plan:
             all(map(is_, work.params, self.params))
             and all(map(is_, work.shards or (), self._shards))
             and all(map(is_, work.outputs or (), self._outputs))
-            and all(map(is_, map(state.get, work.params), self._states))
-            and all(map(is_, map(dict.get, self._entry_owners, self._entry_keys), self._entries))
+            and (state is self._state or work.family not in MOMENT_KEYS)
+            and _holds(*self._lookups)
         ):
             return False
         for index in self._tables:  # their gradients differ from step to step
@@ -166,6 +169,17 @@ def _naming(work: Work, param: Tensor) -> Iterator[None]:
             f'backend="fused" cannot step {label(work.groups, param)}: {error}. '
             'backend="auto" steps it in plain torch'
         ) from None
+
+
+def _holds(mappings: list[Any], keys: list[Any], values: list[Any]) -> bool:
+    """Whether each mapping still has that very value under that key."""
+    if native is not None and native.holds(mappings, keys, values):  # it reads only real dicts
+        return True
+    return all(map(is_, map(_get, mappings, keys), values))
+
+
+def _get(mapping: Mapping[Any, Any], key: object) -> object:
+    return mapping.get(key)
 
 
 def _outline(work: Work, backend: str) -> object:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress, repeat
-from operator import attrgetter, is_not
+from operator import attrgetter, is_
 
 from torch import Tensor
 
@@ -47,10 +47,12 @@ class Work:
         return cls.of(Family.RESCALE_GRADIENT, groups, [Rule(lr=1.0)] * len(groups))
 
     def add_group(self, params: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
-        present = list(map(is_not, gradients, repeat(None)))
-        self.params += compress(params, present)
-        self.gradients += compress(gradients, present)  # type: ignore[arg-type]
-        self.counts.append(sum(present))
+        if any(map(is_, gradients, repeat(None))):
+            present = [gradient is not None for gradient in gradients]
+            params, gradients = list(compress(params, present)), list(compress(gradients, present))
+        self.params += params
+        self.gradients += gradients  # type: ignore[arg-type]
+        self.counts.append(len(params))
 
     def group_indices(self) -> list[int]:
         return [group for group, count in enumerate(self.counts) for _ in range(count)]
