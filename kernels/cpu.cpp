@@ -65,8 +65,10 @@ class CpuStep {
   }
 
   void run_passes(Pass first, Pass last) {
+    const std::fenv_t mode = float_mode();
 #pragma omp parallel num_threads(threads_)
     {
+      const BorrowedFloatMode borrowed(mode);
       for (int pass = first; pass <= last; ++pass) share_large_tensors(Pass(pass));
 #pragma omp for schedule(dynamic) nowait
       for (int rank = shared_count_; rank < step_.tensor_count; ++rank) {

@@ -1,6 +1,8 @@
 // The CPU kernel's entry points.
 #pragma once
 
+#include <cfenv>
+
 #include "abi.h"
 
 namespace layerwise {
@@ -25,6 +27,26 @@ struct CpuRowLaunch {
 
 void step_on_cpu(const CpuLaunch& launch);
 void step_rows_on_cpu(const CpuRowLaunch& launch);
+
+// Each thread has its own floating-point mode, and torch.set_flush_denormal sets only the caller's.
+// Workers borrow it, or results would depend on which thread took which elements.
+class BorrowedFloatMode {
+ public:
+  explicit BorrowedFloatMode(const std::fenv_t& mode) {
+    std::fegetenv(&own_);
+    std::fesetenv(&mode);
+  }
+  ~BorrowedFloatMode() { std::fesetenv(&own_); }
+
+ private:
+  std::fenv_t own_;
+};
+
+inline std::fenv_t float_mode() {
+  std::fenv_t mode;
+  std::fegetenv(&mode);
+  return mode;
+}
 
 // Takes a job through the elements from `begin` to `end`, in one instruction set.
 struct Job;

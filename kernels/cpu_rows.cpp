@@ -70,11 +70,16 @@ void step_rows_on_cpu(const CpuRowLaunch& launch) {
   const RowLaunch& rows = launch.rows;
   const ThreadWorker worker = {launch, choose_walk(launch.portable)};
   const int threads = rows.count > kRowsPerTurn ? launch.threads : 1;
-#pragma omp parallel for schedule(dynamic, kRowsPerTurn) num_threads(threads)
-  for (Index position = 0; position < rows.count; ++position) {
-    if (runs(rows.step, kApply)) prefetch_row(rows, position + 2);
-    const RowSums sums = step_row(launch.family, rows, position, worker);
-    if (rows.sums) rows.sums[position] = sums;
+  const std::fenv_t mode = float_mode();
+#pragma omp parallel num_threads(threads)
+  {
+    const BorrowedFloatMode borrowed(mode);
+#pragma omp for schedule(dynamic, kRowsPerTurn) nowait
+    for (Index position = 0; position < rows.count; ++position) {
+      if (runs(rows.step, kApply)) prefetch_row(rows, position + 2);
+      const RowSums sums = step_row(launch.family, rows, position, worker);
+      if (rows.sums) rows.sums[position] = sums;
+    }
   }
 }
 

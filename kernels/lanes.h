@@ -26,8 +26,15 @@ struct Scalar {
   static LW_INLINE Real real(Bits x) { return __uint_as_float(x); }
   static LW_INLINE Bits bits(Real x) { return __float_as_uint(x); }
 #else
-  static LW_INLINE Real real(Bits x) { return __builtin_bit_cast(Real, x); }
-  static LW_INLINE Bits bits(Real x) { return __builtin_bit_cast(Bits, x); }
+  static LW_INLINE Real real(Bits x) { return same_bits<Real>(x); }
+  static LW_INLINE Bits bits(Real x) { return same_bits<Bits>(x); }
+
+  template <class To, class From>
+  static LW_INLINE To same_bits(From from) {
+    To to;
+    __builtin_memcpy(&to, &from, sizeof to);
+    return to;
+  }
 #endif
 };
 

@@ -118,6 +118,8 @@ LW_INLINE Coefficients fold(Family family, const Rule& rule, Ratio ratio, float 
 
 // ---- Once per element ----
 
+constexpr float kLargestFloat = 0x1.fffffep127f;
+
 // What a pass does to a tensor. Measuring an update splits a step in two: kAdvance, then kFinish,
 // which forms the update again from the new moments because storing it would move more bytes.
 enum class Stage { kGradientNorm, kNorms, kAdvance, kFinish, kWholeStep };
@@ -173,7 +175,10 @@ LW_INLINE typename L::Real direction(const Coefficients& c, typename L::Real wei
     element.stored[kSecond] = L::bits(second);
   }
   const auto root = L::sqrt(second + c.eps_inside) + c.eps_outside;
-  return L::multiply_add(c.decoupled_decay, weight, c.moment_factor * first / root);
+  // An infinite weight, as in a mask, must stay as it is and not meet its own decay.
+  const auto above_lowest = weight < -kLargestFloat ? -kLargestFloat : weight;
+  const auto finite = above_lowest > kLargestFloat ? kLargestFloat : above_lowest;
+  return L::multiply_add(c.decoupled_decay, finite, c.moment_factor * first / root);
 }
 
 template <Stage stage, class L>
@@ -205,7 +210,8 @@ LW_INLINE void transform(const Coefficients& c, Format format, Element<L>& eleme
   const auto weight = join_weight<L>(format, stored[kWeight], stored[kRemainder]);
   if (stage != Stage::kFinish) add_square<L>(weight, squares.weight);
   // The two terms may nearly cancel, so the ratio multiplies their sum and not each of them.
-  const auto decayed = L::multiply_add(c.coupled_decay, weight, c.signed_clip * unscaled);
+  auto decayed = c.signed_clip * unscaled;
+  if (c.coupled_decay != 0) decayed = L::multiply_add(c.coupled_decay, weight, decayed);
   if (stage == Stage::kNorms) {
     add_square<L>(decayed, squares.result);
     return;

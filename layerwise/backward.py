@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import inspect
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
-from ._engine import sharding, takeover
+from ._engine import checks, sharding, takeover
 from ._engine.engine import Engine
-from ._engine.optimizer import EngineOptimizer, reports_its_step
+from ._engine.optimizer import EngineOptimizer, behind_proxy, refuse_wrapped, reports_its_step
+from ._engine.options import Group
 from .scaler import LossScaler
 
 
@@ -40,6 +42,7 @@ def step_in_backward(optimizer: Optimizer, *, scaler: LossScaler | None = None) 
         True
         >>> handle.remove()
     """
+    optimizer = behind_proxy(optimizer)
     if not reports_its_step(optimizer):
         raise TypeError(
             f"optimizer must be LARC, LARS, LAMB or our AdamW, not {type(optimizer).__name__}"
@@ -57,53 +60,70 @@ class BackwardHandle:
     """What `step_in_backward` returns. The hooks stay until `remove()`, even if this is dropped."""
 
     def __init__(self, optimizer: EngineOptimizer, scaler: LossScaler | None) -> None:
-        self._optimizer, self._scaler = optimizer, scaler
-        self._hooks: dict[Tensor, torch.utils.hooks.RemovableHandle] = {}
-        self._engines: dict[Tensor, Engine] = {}
-        self._accumulating: dict[Tensor, tuple[int, int]] = {}
-        self._pauses = 0
-        self._will_sweep = False
-        self._lock = threading.RLock()  # each device has a backward thread of its own
-        self._hook_new_parameters()
-        optimizer._on_new_group = self._hook_new_parameters
+        self._hooks = _Hooks(optimizer, scaler)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Backward passes in here only accumulate. The next one outside steps on the sum."""
-        self._pauses += 1
+        self._hooks.pauses += 1
         try:
             yield
         finally:
-            self._pauses -= 1
+            self._hooks.pauses -= 1
 
     def remove(self) -> None:
         """Goes back to ordinary steps."""
-        if self._optimizer._on_new_group == self._hook_new_parameters:
-            self._optimizer._on_new_group = None
-        for hook in self._hooks.values():
-            hook.remove()
-        self._hooks, self._engines, self._accumulating = {}, {}, {}
+        self._hooks.remove()
 
-    def _hook_new_parameters(self) -> None:
-        for number, group in enumerate(self._optimizer.param_groups):
-            for position, param in enumerate(group["params"]):
-                if param in self._hooks or not (param.is_floating_point() or param.is_complex()):
-                    continue
-                # A frozen parameter takes no hook, yet it may be thawed later.
-                trainable = param.requires_grad
-                hook = partial(self._on_gradient, (number, position))
-                self._hooks[param] = param.requires_grad_().register_post_accumulate_grad_hook(hook)
-                param.requires_grad_(trainable)
+
+class _Hooks:
+    def __init__(self, optimizer: EngineOptimizer, scaler: LossScaler | None) -> None:
+        self._optimizer, self._scaler = optimizer, scaler
+        self._handles: dict[Tensor, RemovableHandle] = {}
+        self._places: dict[Tensor, tuple[int, int]] = {}  # group, and position in it
+        self._engines: defaultdict[Tensor, Engine] = defaultdict(Engine)
+        self._accumulating: dict[Tensor, None] = {}  # an ordered set
+        self._will_sweep = False
+        self._lock = threading.RLock()  # each device has a backward thread of its own
+        self.pauses = 0
+        self.hook_new_parameters()
+        optimizer._in_backward = self
+
+    @property
+    def loss_scale(self) -> Tensor | None:
+        return None if self._scaler is None else self._scaler._scale
+
+    def hook_new_parameters(self) -> None:
+        self._places = {
+            param: (number, position)
+            for number, group in enumerate(self._optimizer.param_groups)
+            for position, param in enumerate(group["params"])
+        }
+        if any(map(torch.nn.parameter.is_lazy, self._places)):
+            raise ValueError("a lazy parameter cannot step in backward: run the model once first")
+        for param in filter(checks.has_values, self._places.keys() - self._handles.keys()):
+            trainable = param.requires_grad  # a frozen one takes no hook, yet it may be thawed
+            param.requires_grad_()
+            self._handles[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
+            param.requires_grad_(trainable)
+
+    def remove(self) -> None:
+        if self._optimizer._in_backward is self:
+            self._optimizer._in_backward = None
+        while self._handles:
+            self._handles.popitem()[1].remove()
+        self._engines.clear()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _on_gradient(self, place: tuple[int, int], param: Tensor) -> None:
+    def _on_gradient(self, param: Tensor) -> None:
+        _refuse_nested_backward()
         with self._lock:
-            if self._pauses:
-                self._accumulating[param] = place
+            if self.pauses:
+                self._accumulating[param] = None
                 self._will_sweep = False
                 return
-            self._step(place, param)
-            if self._accumulating and not self._will_sweep and not _in_nested_backward():
+            self._step(param)
+            if self._accumulating and not self._will_sweep:
                 self._will_sweep = True
                 torch.autograd.Variable._execution_engine.queue_callback(self._sweep)
 
@@ -111,40 +131,51 @@ class BackwardHandle:
         """Steps the parameters that had a gradient only in the paused passes."""
         with self._lock:
             self._will_sweep = False
-            for param, place in list(self._accumulating.items()):
-                self._step(place, param)
+            for param in list(self._accumulating):
+                self._step(param)
 
-    def _step(self, place: tuple[int, int], param: Tensor) -> None:
+    def _step(self, param: Tensor) -> None:
         self._accumulating.pop(param, None)
-        if param.grad is None:
+        if param.grad is None or (group := self._group_of(param)) is None:
             return
         _refuse_unreduced(param)
-        optimizer, (number, position) = self._optimizer, place
-        whole = optimizer.param_groups[number]
-        names = whole.get("param_names")
-        name = names[position] if names else f"{position} of group {number}"
-        group = {**whole, "params": [param], "param_names": [name]}
-        controls = optimizer._controls()
-        if self._scaler is not None:
-            controls = controls._replace(skip_nonfinite=True, loss_scale=self._scaler._scale)
-        if param not in self._engines:
-            self._engines[param] = Engine()
-        outcome = optimizer._outcome = optimizer._step_group(group, self._engines[param], controls)
+        optimizer = self._optimizer
+        outcome = optimizer._step_group(group, self._engines[param], optimizer._controls())
+        optimizer._outcome = outcome
         if self._scaler is not None:
             self._scaler._overflows.append(outcome.skipped())
         takeover.mark_stepped(optimizer)
         param.grad = None
 
+    def _group_of(self, param: Tensor) -> Group | None:
+        """The parameter's group, narrowed to it alone."""
+        groups = self._optimizer.param_groups
+        number, position = self._places.get(param, (len(groups), 0))
+        members = groups[number]["params"] if number < len(groups) else ()
+        if position >= len(members) or members[position] is not param:  # the groups were edited
+            self.hook_new_parameters()
+            return self._group_of(param) if param in self._places else None
+        names = groups[number].get("param_names")
+        name = names[position] if names else f"{position} of group {number}"
+        return {**groups[number], "params": [param], "param_names": [name]}
 
-def _in_nested_backward() -> bool:
-    """Reentrant checkpointing runs passes of its own, which end before ours does."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") != "torch.autograd.function":
+
+def _refuse_nested_backward() -> None:
+    """Looks up the stack for a backward pass that was started by another's Function."""
+    frame, in_a_pass = inspect.currentframe(), False
+    while frame is not None:
+        module = frame.f_globals.get("__name__")
+        in_a_pass |= module == "torch.autograd"
+        if in_a_pass and module == "torch.autograd.function":
+            raise RuntimeError(
+                "inside a reentrant checkpoint, a gradient may not be complete, so a shared weight "
+                "would step more than once: pass use_reentrant=False"
+            )
         frame = frame.f_back
-    return frame is not None
 
 
 def _refuse_what_needs_every_gradient(optimizer: EngineOptimizer) -> None:
+    refuse_wrapped(optimizer)
     options = optimizer._options
     for name, is_on, reason in [
         ("max_grad_norm", options.max_grad_norm, "the clip needs the norm of all gradients"),
@@ -156,7 +187,7 @@ def _refuse_what_needs_every_gradient(optimizer: EngineOptimizer) -> None:
                 f"{name} cannot work in backward: {reason}. Leave it out (a LossScaler skips each "
                 "tensor that overflows), or take ordinary steps"
             )
-    if optimizer._on_new_group is not None:
+    if optimizer._in_backward is not None:
         raise ValueError("this optimizer steps in backward already: remove() that handle first")
     if optimizer._monitors:
         raise ValueError(

@@ -15,7 +15,7 @@ from torch.optim.optimizer import StateDict
 from ._backends.interface import Controls, Decay, Measure, Rule, Trust
 from ._engine import checkpoint, options, takeover, wrapped_checkpoint
 from ._engine.checks import check_members, check_not_flattened
-from ._engine.delegate import Delegate, DelegatedOutcome
+from ._engine.delegate import DelegatedStep, Workspace, is_familiar
 from ._engine.engine import Engine, Outcome
 from ._engine.optimizer import EngineOptimizer, evaluate
 from ._engine.options import Backend, Group, StepOptions
@@ -82,6 +82,10 @@ class LARC(EngineOptimizer):
             )
         if isinstance(optimizer, LARC):
             raise ValueError("optimizer is a LARC already: wrap it only once")
+        if isinstance(optimizer, EngineOptimizer) and (
+            optimizer._monitors or optimizer._in_backward
+        ):
+            raise ValueError("wrap the optimizer first, and then monitor it or step it in backward")
         self.optim = optimizer
         given: dict[str, Any] = {
             "max_grad_norm": max_grad_norm,
@@ -127,8 +131,8 @@ class LARC(EngineOptimizer):
         Optimizer.__setstate__(self, {})  # the hook tables; __init__ would reset the groups
         self._takeover = takeover.find(self.optim)
         self._zero_grad_arguments = inspect.signature(self.optim.zero_grad).parameters
-        self._delegate = Delegate()
-        self._delegated: DelegatedOutcome | None = None
+        self._workspace = Workspace()
+        self._delegated: tuple[Reading | None, Outcome | None] | None = None  # gradients, update
         self._handed_back: object = None  # the state that the optimizer last stepped itself on
         if self._takeover:
             takeover.guard_checkpoints(self.optim, self._takeover.family)
@@ -178,6 +182,8 @@ class LARC(EngineOptimizer):
             check_not_flattened([group])
         if group.get("lr") is not None:
             options.learning_rate(group["lr"], may_sync=True)
+        if isinstance(group.get("weight_decay"), float):
+            options.non_negative("weight_decay", group["weight_decay"])
         if known := takeover.find(self.optim):
             known.rule(group)
 
@@ -208,40 +214,38 @@ class LARC(EngineOptimizer):
         return engine.step(work, self.state, self._options, controls)
 
     def _delegate_step(self, closure: Callable[[], Any] | None) -> Any:
-        trusts = list(map(self._trust, self.param_groups))
-        self._hand_back()
-        loss, self._delegated = self._delegate.step(
-            self.optim, closure, trusts, self._options, self._controls()
-        )
-        self._outcome = self._delegated.gradients or self._delegated.update
+        step = self._delegation(self._workspace, self._controls())
+        loss = step.run(closure)
+        self._outcome = step.gradients or step.update
+        self._delegated = (step.first_gradients, step.update)
         return loss
 
-    def _hand_back(self) -> None:
+    def _delegation(self, workspace: Workspace, controls: Controls) -> DelegatedStep:
         if self._takeover and self._handed_back is not self.state:
             self._engine.forget()
             takeover.hand_back(self.optim, self._takeover.family)
             self._handed_back = self.state
+        return DelegatedStep(self.optim, self._trust, workspace, self._options, controls)
 
     def _step_group(self, group: Group, engine: Engine, controls: Controls) -> Outcome:
         takeover.mark_stepped(self.optim)
-        if self._takeover and not takeover.needs_own_step(self.optim):
+        sparse = isinstance(self.optim, torch.optim.SGD) and takeover.has_sparse_gradients([group])
+        if self._takeover and not (sparse or takeover.needs_own_step(self.optim)):
             return self._step_groups([group], engine, controls)
-        self._hand_back()
         groups, self.param_groups = self.param_groups, [group]
-        try:  # a new delegate, since kept copies would use up the memory that backward saves
-            _, done = Delegate().step(
-                self.optim, None, [self._trust(group)], self._options, controls
-            )
+        self._handed_back = None
+        try:  # a new workspace, since kept copies would use up the memory that backward saves
+            step = self._delegation(Workspace(), controls)
+            step.run(None)
         finally:
-            self.param_groups = groups
-        outcome = done.gradients or done.update
+            self.param_groups, self._handed_back = groups, None
+        outcome = step.gradients or step.update
         assert outcome is not None
         return outcome
 
     def _check_steps_apart(self) -> None:
         cls = type(self.optim)
-        known = cls.__module__.startswith(("torch.optim.", "layerwise."))
-        if not known or cls is torch.optim.LBFGS:
+        if not is_familiar(self.optim) or cls is torch.optim.LBFGS:
             raise ValueError(
                 f"{cls.__name__} may keep counters or norms across parameters, so it cannot step "
                 "them one at a time: wrap an optimizer from torch.optim (but LBFGS) or layerwise"
@@ -250,8 +254,8 @@ class LARC(EngineOptimizer):
     def _readings(self) -> Readings:
         if self._delegated is None:
             return super()._readings()
-        update = self._delegated.update
-        return Readings(self._delegated.first_gradients, Reading(update) if update else None)
+        gradients, update = self._delegated
+        return Readings(gradients, Reading(update) if update else None)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """By default, does whatever the wrapped optimizer does by default."""
@@ -264,14 +268,16 @@ class LARC(EngineOptimizer):
         self.optim.add_param_group(param_group)
         added = self.param_groups[-1]
         try:
+            for key in ("adapt", *(key for key in self.defaults if key.startswith("larc_"))):
+                added.setdefault(key, self.defaults[key])  # a wrapper may not have used `defaults`
             self._check_group(added)
             check_members([added])
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
         options.unshare_learning_rates(self.param_groups)
-        if self._on_new_group is not None:
-            self._on_new_group()
+        if self._in_backward is not None:
+            self._in_backward.hook_new_parameters()
 
     def state_dict(self) -> StateDict:
         """The wrapped optimizer's checkpoint, with the options of LARC in its groups."""

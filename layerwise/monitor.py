@@ -13,11 +13,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ._engine import checks, options
-from ._engine.optimizer import reports_its_step
+from ._engine.optimizer import behind_proxy, is_named, refuse_wrapped, reports_its_step
 from ._monitor.probes import Arguments, IdleProbe, OwnProbe, StockProbe
 from ._monitor.sample import Layer, Sample, metrics_of
 from ._monitor.sinks import Sink, as_callable
-from .larc import LARC
 
 _logger = logging.getLogger("layerwise")
 
@@ -64,6 +63,8 @@ class NormMonitor:
         if model is not None and not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         self._model = model
+        # FP16_Optimizer steps copies of the model's weights.
+        self._copies = optimizer._pairs() if is_named(optimizer, "FP16_Optimizer") else []  # type: ignore[attr-defined]
         self._optimizer, self._process_group = _innermost(optimizer)
         self._writes = not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
         self._sink = sink
@@ -132,7 +133,7 @@ class NormMonitor:
         stepped = set(readings.step.param_ids if readings.step else ())
         params = [param for group in self._optimizer.param_groups for param in group["params"]]
         idle = [
-            p for p in params if id(p) not in stepped and (p.is_floating_point() or p.is_complex())
+            p for p in params if id(p) not in stepped and checks.has_values(p) and not p.is_meta
         ]
         idle_reading = self._idle_probe.read(idle) if idle or not stepped else None
         self._pending.append(Sample(self._step, self._names(params), readings, idle_reading))
@@ -146,6 +147,7 @@ class NormMonitor:
                 if self._model is not None
                 else {}
             )
+            given |= {id(copy): given[id(p)] for p, copy in self._copies if id(p) in given}
             names: dict[int, str] = {}
             for group in self._optimizer.param_groups:
                 for param, name in zip(group["params"], group.get("param_names", ()), strict=False):
@@ -185,10 +187,10 @@ def _innermost(optimizer: Any) -> tuple[Optimizer, dist.ProcessGroup | None]:
     """Looks through the wrappers of accelerate, Lightning and ZeRO, to the one with the ratios."""
     process_group = None
     while True:
-        wrappers = {cls.__name__ for cls in type(optimizer).__mro__}
-        if wrappers & {"AcceleratedOptimizer", "LightningOptimizer", "FP16_Optimizer"}:
+        optimizer = behind_proxy(optimizer)
+        if is_named(optimizer, "AcceleratedOptimizer", "FP16_Optimizer"):
             optimizer = optimizer.optimizer
-        elif "ZeroRedundancyOptimizer" in wrappers:
+        elif is_named(optimizer, "ZeroRedundancyOptimizer"):
             optimizer, process_group = optimizer.optim, optimizer.process_group
         else:
             break
@@ -196,8 +198,7 @@ def _innermost(optimizer: Any) -> tuple[Optimizer, dist.ProcessGroup | None]:
         raise TypeError(
             f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
         )
-    if "larc_measure" in optimizer.defaults and not isinstance(optimizer, LARC):
-        raise ValueError("this optimizer is wrapped in a LARC: monitor that, which has the ratios")
+    refuse_wrapped(optimizer)
     checks.check_not_flattened(optimizer.param_groups)
     return optimizer, process_group
 

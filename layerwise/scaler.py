@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 from ._backends.interface import Controls, moved
 from ._engine import options, sharding
 from ._engine.engine import Engine
-from ._engine.optimizer import reports_its_step
+from ._engine.optimizer import behind_proxy, reports_its_step
 from ._engine.options import StepOptions
 from ._engine.work import Work
 
@@ -68,7 +69,7 @@ class LossScaler:
         self._unscaled: dict[int, Tensor] = {}  # whether it had overflowed
         self._stepped: set[int] = set()
         self._overflows: list[Tensor] = []
-        self._engine = Engine()
+        self._engines: WeakKeyDictionary[Optimizer, Engine] = WeakKeyDictionary()
 
     def scale(self, outputs: Outputs) -> Outputs:
         """Multiplies a tensor, or each tensor in a list or tuple, by the scale."""
@@ -97,15 +98,12 @@ class LossScaler:
                 "A layerwise optimizer, with max_grad_norm in place of unscale_(), loses none",
                 stacklevel=3,
             )
-        step_options = optimizer._options if reports_its_step(optimizer) else StepOptions()
+        inner = behind_proxy(optimizer)
+        step_options = inner._options.for_survey() if reports_its_step(inner) else StepOptions()
         controls = Controls(skip_nonfinite=True, loss_scale=self._scale)
-        overflowed = self._engine.survey(work, step_options, controls).skipped()
-        by_device: dict[torch.device, list[Tensor]] = {}
-        for gradient in sharding.locals_of(work.gradients):
-            values = gradient._values() if gradient.is_sparse else gradient
-            by_device.setdefault(values.device, []).append(values)
-        for device, gradients in by_device.items():
-            torch._foreach_mul_(gradients, moved(self._scale.reciprocal(), device))
+        engine = self._engines.setdefault(inner, Engine())
+        overflowed = engine.survey(work, step_options, controls).skipped()
+        _multiply(sharding.locals_of(work.gradients), self._scale.reciprocal())
         self._unscaled[id(optimizer)] = overflowed
         self._overflows.append(overflowed)
 
@@ -114,12 +112,16 @@ class LossScaler:
         if id(optimizer) in self._stepped:
             raise RuntimeError("step() has been called on this optimizer since the last update()")
         overflowed = self._unscaled.get(id(optimizer))
-        if reports_its_step(optimizer):
-            scale = self._scale if overflowed is None else None
-            with optimizer._scaled(scale, overflowed):
+        if reports_its_step(inner := behind_proxy(optimizer)):
+            if inner._in_backward is not None and inner._in_backward.loss_scale is not self._scale:
+                raise ValueError(
+                    "this optimizer has stepped in backward, on gradients that were still scaled: "
+                    "pass this scaler to step_in_backward()"
+                )
+            with inner._scaled(self._scale if overflowed is None else None, overflowed):
                 result = optimizer.step(*args, **kwargs)
-            assert optimizer._outcome is not None
-            self._overflows.append(optimizer._outcome.skipped())
+            assert inner._outcome is not None
+            self._overflows.append(inner._outcome.skipped())
         else:
             if any(map(callable, (*args[:1], kwargs.get("closure")))):
                 raise ValueError(
@@ -184,6 +186,18 @@ class LossScaler:
     def __setstate__(self, state: dict[str, Any]) -> None:
         LossScaler.__init__(self, dynamic=state["dynamic"])
         self.load_state_dict(state)
+
+
+def _multiply(gradients: list[Tensor], factor: Tensor) -> None:
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for gradient in gradients:
+        values = gradient._values() if gradient.is_sparse else gradient
+        if values.element_size() == 2:  # in place, a GPU would round the factor to 16 bits first
+            values.copy_(values.float() * moved(factor, values.device))
+        else:
+            by_device.setdefault(values.device, []).append(values)
+    for device, group in by_device.items():
+        torch._foreach_mul_(group, moved(factor, device))
 
 
 def _valid_scale(name: str, value: object) -> float:

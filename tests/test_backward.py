@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import layerwise
-from layerwise import LAMB, LARC, LossScaler, NormMonitor, step_in_backward
+from layerwise import LAMB, LARC, LARS, LossScaler, NormMonitor, step_in_backward
 
 from .cases import assert_identical, every_case, every_fused_case, make_params
 
@@ -72,20 +72,55 @@ def test_a_gradient_is_freed_before_the_next_layers_is_made():
     assert alive == [1] * 4
 
 
-def test_accumulation_with_reentrant_checkpoints():
-    model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(3)))
-    twin = copy.deepcopy(model)
-    handle, ordinary = step_in_backward(LAMB(model.parameters())), LAMB(twin.parameters())
+def test_activation_checkpoints_with_a_shared_layer():
+    layer = nn.Linear(3, 3)
+    twin = copy.deepcopy(layer)
+    step_in_backward(LAMB(layer.parameters()))
 
-    def backward(net):
-        checkpoint(net[1:], net[0](torch.ones(3)), use_reentrant=True).sum().backward()
+    def backward(net, use_reentrant):
+        hidden = checkpoint(net, torch.ones(3, requires_grad=True), use_reentrant=use_reentrant)
+        checkpoint(net, hidden, use_reentrant=use_reentrant).sum().backward()
 
+    for net in (layer, twin):
+        backward(net, use_reentrant=False)
+    LAMB(twin.parameters()).step()
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        backward(layer, use_reentrant=True)
+    assert_same((layer, twin))
+
+
+def test_scaled_gradients_never_pass_for_real_ones():
+    (param,) = make_params([(3,)])
+    expected = param.detach() - 1
+    optimizer, scaler = LARS([{"params": [param], "adapt": False}], lr=1.0), LossScaler()
+    handle = step_in_backward(optimizer, scaler=scaler)
     with handle.paused():
-        backward(model)
-    for net in (model, twin, twin):
-        backward(net)
-    ordinary.step()
-    assert_same((model, twin))
+        scaler.scale(param.sum()).backward()
+    optimizer.step()
+    assert_identical(param.detach(), expected)
+    with pytest.raises(ValueError, match="pass this scaler"):
+        LossScaler().step(optimizer)
+
+
+def test_sparse_gradients_under_sgd_and_reordered_groups():
+    net = nn.Sequential(nn.Embedding(5, 3, sparse=True), nn.Linear(3, 1))
+    twin = copy.deepcopy(net)
+    optimizers = [
+        LARC(
+            torch.optim.SGD(
+                [{"params": n[i].parameters(), "lr": i + 0.5} for i in (0, 1)], momentum=0.9
+            )
+        )
+        for n in (net, twin)
+    ]
+    step_in_backward(optimizers[0])
+    for _ in range(3):
+        for model, optimizer in zip((net, twin), optimizers, strict=True):
+            optimizer.param_groups.reverse()
+            model(torch.tensor([1, 1, 4])).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(list(net.parameters()), list(twin.parameters()))
 
 
 @every_case
@@ -151,6 +186,11 @@ def test_what_cannot_be_right_is_refused_with_the_reason():
             step_in_backward(LARC(cls(make_params())))
     with pytest.raises(TypeError, match="optimizer must be"):
         step_in_backward(torch.optim.SGD(make_params()))
+
+    with pytest.raises(ValueError, match="wrapped in a LARC"):
+        step_in_backward(LARC(LAMB(make_params())).optim)
+    with pytest.raises(ValueError, match="lazy"):
+        step_in_backward(LAMB(nn.LazyLinear(2).parameters()))
 
     optimizer = LAMB(make_params())
     with pytest.raises(TypeError, match="LossScaler"):

@@ -235,6 +235,17 @@ def test_memory_freed_under_a_tensor(case, target, fused):
         storage.resize_(tensor.nbytes)
 
 
+def test_memory_freed_under_a_bucket_of_gradients(fused):
+    params = make_params([(8,), (8,)], fused.device)
+    bucket = torch.randn(24, device=fused.device)
+    params[0].grad, params[1].grad = bucket[8:16], bucket[16:]
+    optimizer = LAMB(params, backend="fused")
+    optimizer.step()
+    bucket.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed"):
+        optimizer.step()
+
+
 @pytest.mark.parametrize("cls", [LARS, LAMB, AdamW])
 def test_a_sparse_gradient(cls):
     params = make_params()

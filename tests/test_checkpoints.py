@@ -1,5 +1,6 @@
 import copy
 import io
+import pkgutil
 from pathlib import Path
 
 import numpy as np
@@ -214,6 +215,36 @@ def test_a_timm_option_with_no_equivalent_is_named(option):
 )
 def test_another_algorithm_is_refused(source, target, message):
     assert_refused(target(make_params()), trained(source(make_params())), message)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "target", "message"),
+    [
+        ("timm.optim.MADGRAD", {}, lambda p: LARS(p, 0.1), "another algorithm"),
+        ("timm.optim.AdamP", {}, AdamW, "delta"),
+        ("timm.optim.SGDW", {}, never_clipping(torch.optim.SGD), "sgdw"),
+        ("timm.optim.AdamWLegacy", {"caution": True}, never_clipping(torch.optim.AdamW), "caution"),
+        ("pytorch_optimizer.Lamb", {}, lambda p: LAMB(p, max_grad_norm=1), "weight_decouple"),
+    ],
+)
+def test_a_lookalike_is_refused(name, options, target, message):
+    source = pkgutil.resolve_name(name)(make_params(), **options)
+    assert_refused(target(make_params()), trained(source), message)
+
+
+def test_shapes_are_checked_around_a_third_party_optimizer():
+    from timm.optim import Lion
+
+    saved = trained(Lion(make_params([(1,), (5,), (2500,)])))
+    assert_refused(LARC(Lion(make_params())), saved, "exp_avg has shape")
+
+
+def test_values_that_a_flattened_distributed_checkpoint_left_out():
+    optimizer = LARS(params := make_params(), lr=0.1, momentum=0)
+    saved = {**trained(optimizer), "state": {index: {"step": {}} for index in range(3)}}
+    optimizer.load_state_dict(saved)
+    train(optimizer)
+    assert optimizer.state[params[0]] == {"step": 0}
 
 
 @every_case

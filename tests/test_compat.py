@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from layerwise import LAMB, LARC, LossScaler
+from layerwise import LAMB, LARC, LossScaler, NormMonitor
 from layerwise.compat import apex, onnxruntime
 
 from . import oracle
 from .cases import assert_identical, clone_params, give_gradients, make_params, train
 from .test_checkpoints import continue_both, through_a_file
+from .test_monitor import Log
 
 FLAGS = (False, True)
 COMMON = {"lr": 0.05, "eps": 1e-2, "weight_decay": 0.1}
@@ -281,3 +282,15 @@ def test_fp16_optimizer_reads_apexs_pickled_scaler(scaler):
     assert optimizer.loss_scale == 1
     optimizer.load_state_dict(saved)
     assert optimizer.loss_scale == 512
+
+
+def test_fp16_optimizer_with_a_late_group_and_a_monitor():
+    model = torch.nn.Linear(2, 1).half()
+    expected = model.bias.detach() - 1
+    optimizer = apex.FP16_Optimizer(torch.optim.SGD([model.weight], lr=1.0), 128.0)
+    optimizer.optimizer.add_param_group({"params": [model.bias]})
+    with NormMonitor(optimizer, log := Log(), every=1, model=model):
+        optimizer.backward(model(torch.ones(2).half()).sum())
+        optimizer.step()
+    assert_identical(model.bias.detach(), expected)
+    assert log[1]["grad_norm/weight"] == pytest.approx(2**0.5)

@@ -1,6 +1,8 @@
 """The host side of the CUDA backend: records, the queue, launches, graphs and the self-check."""
 
 import random
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import torch
 from layerwise import LAMB
 from layerwise._backends import abi, cuda, interface
 from layerwise._backends.cuda import CudaBackend
+from layerwise._backends.gpu import problem
 from layerwise._backends.interface import Family, Measure, Pass, Rule, Trust, takes_part
 from layerwise._backends.rows import ROW_SUMS
 from layerwise._backends.schedule import schedule
@@ -195,6 +198,25 @@ def test_capturing_the_first_step_is_refused(gpu):
     with pytest.raises(RuntimeError, match="one ordinary step first"):
         capture(gpu, optimizer)
     assert not optimizer.state
+
+
+@pytest.mark.parametrize(
+    ("cupy", "capability", "message"),
+    [
+        (None, (9, 0), "pip install cupy-cuda12x"),
+        ("broken", (9, 0), "libnvrtc"),
+        ("fine", (7, 0), "7.5 or later"),
+    ],
+)
+def test_what_keeps_a_card_from_being_used_is_named(cupy, capability, message, monkeypatch):
+    module = cupy and mock.Mock()
+    if module:
+        failure = RuntimeError("no libnvrtc") if cupy == "broken" else None
+        module.cuda.nvrtc.getSupportedArchs = mock.Mock(return_value=(75, 90), side_effect=failure)
+    monkeypatch.setitem(sys.modules, "cupy", module)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert message in problem(torch.device("cuda", 0))
 
 
 def test_the_self_check_stops_a_wrong_kernel(emulate, monkeypatch):

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -195,3 +196,25 @@ def test_misuse():
     for repeated in (scaler.step, scaler.unscale_):
         with pytest.raises(RuntimeError, match="update"):
             repeated(optimizer)
+
+
+@pytest.mark.parametrize("proxy", ["lightning", "fabric", "unknown"])
+def test_through_a_proxy_that_poses_as_the_optimizer(proxy):
+    from lightning.fabric.strategies import SingleDeviceStrategy
+    from lightning.fabric.wrappers import _FabricOptimizer
+    from lightning.pytorch.core.optimizer import LightningOptimizer
+
+    strategy = mock.Mock(optimizer_step=lambda optimizer, closure: optimizer.step(closure))
+
+    class Unknown(LAMB):
+        def __init__(self, inner):
+            vars(self).update(vars(inner), step=inner.step)
+
+    def make(params):
+        if proxy == "lightning":
+            return LightningOptimizer._to_lightning_optimizer(LAMB(params), strategy)
+        if proxy == "fabric":
+            return _FabricOptimizer(LAMB(params), SingleDeviceStrategy())
+        return Unknown(LAMB(params))
+
+    check_against_unscaled(make, LossScaler(), "cpu", unscale=False)

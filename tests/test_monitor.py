@@ -208,6 +208,23 @@ def test_a_complex_weight_with_no_gradient():
     assert log[1]["weight_norm/0"] == 5
 
 
+@pytest.mark.parametrize("cls", [LAMB, torch.optim.SGD])
+def test_tensors_that_train_without_a_monitor_train_with_one(cls):
+    weight, frozen = make_params([(3,), (3,)])
+    shared = [
+        frozen.requires_grad_(cls is not LAMB),
+        torch.nn.Parameter(frozen.data, cls is not LAMB),
+    ]
+    odd = [torch.zeros(2, dtype=torch.float8_e4m3fn), torch.zeros(2, device="meta")]
+    optimizer = cls([weight, *shared, *odd, torch.nn.UninitializedParameter()])
+    give_gradients([weight])
+    with NormMonitor(optimizer, log := Log(), every=1):
+        optimizer.step()
+    assert [key for key in log[1] if key.startswith("weight_")] == [
+        f"weight_norm/{n}" for n in "012"
+    ]
+
+
 def test_which_steps_are_sampled():
     class Nested(torch.optim.SGD):
         def step(self):

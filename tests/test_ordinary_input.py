@@ -75,6 +75,34 @@ def test_expanded_and_negated_view_gradients(case, backend):
 
 
 @every_fused_case
+def test_autograds_all_zero_gradient_which_has_no_memory(case, backend):
+    params = make_params([(50,), (50,)], backend.device)
+    optimizer, follower = case.follow(params, backend)
+    train(optimizer, follower, steps=1)
+    for flat, sloped in (params, params[::-1]):
+        optimizer.zero_grad()
+        (flat.sgn().sum() + sloped.sum()).backward()
+        assert flat.grad.data_ptr() == 0
+        follower.step()
+        optimizer.step()
+    follower.check()
+
+
+@pytest.mark.parametrize(
+    ("cls", "decay"), [(torch.optim.AdamW, 0.0), (torch.optim.AdamW, 0.1), (torch.optim.SGD, 0.0)]
+)
+def test_infinite_weights_stay_as_in_torch(cls, decay, backend):
+    params = [torch.tensor([1.0, -torch.inf, torch.inf] * 7, device=backend.device)]
+    twins = clone_params(params)
+    give_gradients(params, twins)
+    LARC(
+        cls([{"params": params, "adapt": False}], weight_decay=decay), backend=backend.option
+    ).step()
+    cls(twins, weight_decay=decay).step()
+    torch.testing.assert_close(params, twins)
+
+
+@every_fused_case
 def test_a_slice_leaves_its_neighbours_alone(case, backend):
     whole = torch.randn(6, 8, device=backend.device)
     before = whole.clone()

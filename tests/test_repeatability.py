@@ -67,6 +67,20 @@ def test_alignment_changes_no_bit(case, dtype, fused):
     assert_identical(params, twins)
 
 
+def test_every_thread_flushes_denormals_if_the_caller_does(set_threads):
+    set_threads(3)
+    params = make_params([(cpu.CHUNK_SIZE,)] * 40)
+    give_gradients(params, scale=1e-20)
+    optimizer = FUSED_CASES["adamw"].make(params)
+    torch.set_flush_denormal(True)
+    try:
+        optimizer.step()
+    finally:
+        torch.set_flush_denormal(False)
+    assert not any(state["exp_avg_sq"].any() for state in optimizer.state.values())
+    assert (torch.full((10**6,), 1e-20) ** 2).all()  # the workers have their own mode back
+
+
 @every_case
 def test_without_avx2(case, monkeypatch, set_threads):
     monkeypatch.setattr(cpu, "PORTABLE", True)

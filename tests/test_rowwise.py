@@ -191,6 +191,15 @@ def test_an_index_outside_the_table_never_causes_a_write(outside, backend, monke
     assert (memory != expected).any(1).tolist() == [False, False, False, True, False, False]
 
 
+def test_unscaling_a_table_by_hand(backend):
+    table, optimizer = table_optimizer(CASES["lamb"], backend)
+    table.grad = sparse([1], torch.full((1, 5), 8.0), table)
+    scaler = LossScaler(8.0)
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    assert optimizer.state[table]["exp_avg"][1].tolist() == pytest.approx([0.1] * 5)
+
+
 def test_bad_input():
     table, vector = make_params([(4, 3), (4,)])
     optimizer = LAMB([{"params": [table], "rowwise": True}])

@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from layerwise import LAMB, LARC, AdamW
+from layerwise import LAMB, LARC, AdamW, LossScaler
 
 from . import oracle
 from .cases import (
@@ -216,3 +216,74 @@ def test_a_differentiable_step_is_refused():
     optimizer = LARC(torch.optim.SGD(make_params(), differentiable=True))
     with pytest.raises(ValueError, match="differentiable=True"):
         train(optimizer)
+
+
+@pytest.mark.parametrize("name", ["RAdam", "timm.Lion"])
+def test_what_a_closure_changes_is_not_taken_for_the_step(name):
+    def run(with_closure):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(
+            torch.nn.Embedding(4, 64, max_norm=1.0), torch.nn.Linear(64, 3), torch.nn.LazyLinear(2)
+        )
+        model[1].requires_grad_(False)
+        optimizer = LARC(make_optimizer(name, model.parameters()), clip=False)
+
+        def closure():
+            model[1].requires_grad_()
+            optimizer.param_groups[0]["lr"] = 0.25
+            model(torch.arange(4)).sum().backward()
+
+        if not with_closure:
+            closure()
+        optimizer.step(closure if with_closure else None)
+        return list(model.parameters())
+
+    assert_identical(run(with_closure=True), run(with_closure=False))
+
+
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_an_optimizer_that_moves_the_weights_before_its_closure(spoiled):
+    from pytorch_optimizer import SAM
+
+    params = make_params()
+    before = clone_params(params)
+    inner = SAM(params, torch.optim.SGD, rho=5.0, lr=1.0)
+    optimizer = LARC(inner, 0.01, skip_nonfinite=True)
+    closure = closure_for(optimizer, params, sparse=False)
+    closure()
+    params[0].grad[0, 0] = torch.inf if spoiled else 1.0
+    optimizer.step(closure)
+    moves = [
+        ((param - old).norm() / old.norm()).item()
+        for param, old in zip(params, before, strict=True)
+    ]
+    assert moves == pytest.approx([0 if spoiled else 0.01] * 3, rel=1e-4)
+
+
+def test_a_line_search_that_raises_leaves_the_weights_as_they_were():
+    params = make_params()
+    before, optimizer = clone_params(params), LARC(torch.optim.LBFGS(params))
+    closures = [closure_for(optimizer, params, sparse=False)] * 2
+    with pytest.raises(IndexError):
+        optimizer.step(lambda: closures.pop()())
+    assert_identical(params, before)
+
+
+def test_add_param_group_around_another_wrapper():
+    params = make_params()
+    optimizer = LARC(make_optimizer("pytorch_optimizer.Lookahead", params[:1]), 0.5)
+    optimizer.add_param_group({"params": params[1:]})
+    assert optimizer.param_groups[1]["larc_trust_coefficient"] == 0.5
+
+
+def test_16_bit_precision_is_not_given_up_silently():
+    with pytest.warns(UserWarning, match="small steps are lost"):
+        train(LARC(LAMB(make_params(dtype=torch.bfloat16))), steps=1)
+    optimizer = LARC(torch.optim.SGD(params := make_params(dtype=torch.bfloat16)))
+    train(optimizer, steps=1)
+    params[0].grad = params[0].grad.to_sparse()
+    with pytest.warns(UserWarning, match="will round away"):
+        optimizer.step()
+    give_gradients(params := make_params(dtype=torch.float16))
+    with pytest.warns(UserWarning, match="smallest become zero"):
+        LossScaler().step(LARC(torch.optim.Adagrad(params)))

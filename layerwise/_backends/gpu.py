@@ -28,12 +28,15 @@ def problem(device: torch.device) -> str | None:
     if torch.version.cuda is None:
         return "this build of torch is not for NVIDIA CUDA"
     try:
-        importlib.import_module("cupy")
-    except ImportError as error:
-        major = torch.version.cuda.partition(".")[0]
-        return f"CuPy did not load ({error}). Run `pip install cupy-cuda{major}x`"
-    if torch.cuda.get_device_capability(device) < (7, 0):
-        return "the kernel needs compute capability 7.0 or later"
+        architectures = importlib.import_module("cupy").cuda.nvrtc.getSupportedArchs()
+    except Exception as error:  # a CuPy for another CUDA imports, and then fails in its own way
+        wheel = f"cupy-cuda{torch.version.cuda.partition('.')[0]}x"
+        return (
+            f"CuPy did not load ({error}). Run `pip install {wheel}`, with no other CuPy installed"
+        )
+    major, minor = torch.cuda.get_device_capability(device)
+    if 10 * major + minor < (oldest := max(70, min(architectures))):
+        return f"the kernel needs compute capability {oldest / 10} or later, with this CUDA"
     return None
 
 

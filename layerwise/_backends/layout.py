@@ -118,7 +118,7 @@ def working_strides(weight: Tensor, rowwise: bool = False) -> tuple[int, ...]:
 
 def is_laid_out(tensor: Tensor, strides: Sequence[int]) -> bool:
     """Whether a kernel that walks in `strides` can use the tensor's memory as it is."""
-    if tensor.is_neg():
+    if tensor.is_neg() or tensor._is_zerotensor():  # autograd's flags for "negated" and "all zero"
         return False
     if tensor.stride() == strides or tensor.numel() == 0:
         return True

@@ -36,6 +36,7 @@ class ReferenceExecutor(Executor):
         gradients: list[Tensor],
         controls: Controls,
     ) -> None:
+        self.captured |= self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         for pass_ in passes:
             verdict = Verdict(controls, self.gradient_total)
             for index, (slot, gradient) in enumerate(zip(self.slots, gradients, strict=True)):
@@ -219,11 +220,13 @@ class TensorStep:
 
         if rule.decay is Decay.COUPLED:
             return self._times(step_size, mean / root)
+        # An infinite weight, as in a mask, must stay as it is and not meet its own decay.
+        decay = rule.weight_decay * self.weight.nan_to_num(nan=torch.nan)
         if rule.decay is Decay.CORRECTED:
-            return self._times(step_size, mean / root + rule.weight_decay * self.weight)
+            return self._times(step_size, mean / root + decay)
         if rule.decay is Decay.AFTER_STEP:
             step_size = step_size * (1 - self.lr * rule.weight_decay)
-        return self._times(step_size, mean / root) + rule.weight_decay * self.weight
+        return self._times(step_size, mean / root) + decay
 
     @staticmethod
     def _times(factor: float | Tensor, vector: Tensor) -> Tensor:

@@ -78,7 +78,9 @@ def _trial(
     if rowwise:
         rows = torch.tensor([[2, 0, 2]], device=device)
         gradients = [
-            torch.sparse_coo_tensor(rows, values, values.shape, check_invariants=False)
+            torch.sparse_coo_tensor(
+                rows, values, values.shape, device=device, check_invariants=False
+            )
             for values in gradients
         ]
     executor = make(family, slots, gradients)

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
 from .._backends.interface import Family
-from . import foreign
+from . import foreign, sharding
 from .checks import ParameterError
 from .options import Group, unshare_learning_rates
 from .state import MOMENT_KEYS, REMAINDER_KEY, ParamState, as_torch_expects, check_state
@@ -30,6 +30,10 @@ def export_on_save(optimizer: Optimizer, family: Family) -> None:
 
 def _export(family: Family, optimizer: Optimizer, state_dict: StateDict) -> StateDict:
     states = {key: as_torch_expects(family, state) for key, state in state_dict["state"].items()}
+    for state in states.values():
+        remainder = state.get(REMAINDER_KEY)
+        if sharding.is_dtensor(remainder) and remainder.dtype is torch.int16:
+            state[REMAINDER_KEY] = remainder.int()  # collectives cannot gather int16
     return with_plain_options({**state_dict, "state": states})
 
 
@@ -102,7 +106,9 @@ def _saved_states(
 ) -> Iterator[tuple[Tensor, ParamState]]:
     for group, saved in zip(groups, state_dict["param_groups"], strict=True):
         for param, key in zip(group["params"], saved["params"], strict=True):
-            if state := state_dict["state"].get(key):
+            # A flattened distributed checkpoint has {} for each value that was left out.
+            state = state_dict["state"].get(key) or {}
+            if state := {k: v for k, v in state.items() if not (isinstance(v, dict) and not v)}:
                 yield param, state
 
 
@@ -124,10 +130,13 @@ def load(
     def before(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
         groups = optimizer.param_groups
         check_fit(groups, state_dict, algorithm)
+        identified = all(map(foreign.identify, state_dict["param_groups"]))
         state_dict = foreign.with_step_per_parameter(state_dict)
         for saved, current in zip(state_dict["param_groups"], groups, strict=True):
-            import_group(saved, current)
-        check_states(groups, state_dict, partial(_check_saved_state, family))
+            original = dict(saved)
+            import_group(saved, current)  # first, as it can say more of the options that it knows
+            foreign.refuse_unknown_options(original, current)
+        check_states(groups, state_dict, partial(_check_saved_state, family, identified))
         for param, state in _saved_states(groups, state_dict):
             states[param] = _own_copy(family, param, state)
         return {**state_dict, "state": {}}
@@ -144,10 +153,11 @@ def load(
         base_load(state_dict)
 
 
-def _check_saved_state(family: Family, param: Tensor, state: ParamState) -> None:
+def _check_saved_state(family: Family, identified: bool, param: Tensor, state: ParamState) -> None:
     known = (*MOMENT_KEYS[family], REMAINDER_KEY, "step", "max_exp_avg_sq")
     for key, value in state.items():
-        if key not in known and key in foreign.STATE_KEYS and value is not None:
+        suspect = key in foreign.STATE_KEYS or not identified
+        if suspect and key not in known and isinstance(value, Tensor):
             raise ParameterError(f"was saved with {key}, which belongs to another algorithm")
     check_state(family, param, state)
 

@@ -45,6 +45,13 @@ def check_not_flattened(groups: Sequence[Group]) -> None:
                 raise ValueError(f"{label(groups, param)} {FLATTENED}")
 
 
+def has_values(param: Tensor) -> bool:
+    """Whether there is a norm to take: it is not lazy, an integer or an 8-bit float."""
+    if torch.nn.parameter.is_lazy(param) or param.element_size() < 2:
+        return False
+    return param.is_floating_point() or param.is_complex()
+
+
 def _is_materialized(param: Tensor) -> bool:
     return not torch.nn.parameter.is_lazy(param) and layout.has_own_memory(param)
 
@@ -69,7 +76,7 @@ def check_disjoint(work: Work) -> None:
 
 
 def check_weight(weight: Tensor, rule: Rule) -> None:
-    if not (weight.is_floating_point() or weight.is_complex()) or weight.element_size() < 2:
+    if not has_values(weight):
         raise ParameterError(
             f"has dtype {weight.dtype}: use a floating-point type of 16 bits or more"
         )

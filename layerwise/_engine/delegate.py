@@ -6,226 +6,174 @@ its step is compared with a snapshot of the weights, and shrunk.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._backends import layout
 from .._backends.interface import Controls, Family, Measure, Rule, Trust
-from . import options, sharding
+from .._backends.precision import REMAINDER_DTYPES
+from . import options
 from .engine import Engine, Outcome
 from .optimizer import EngineOptimizer, evaluate
 from .options import Group, StepOptions
 from .reading import Reading
 from .rules import is_rowwise
 from .takeover import mark_stepped
+from .update_meter import Copies, UpdateMeter, learning_rate_of
 from .work import Work
 
 
-class Copies:
-    """One tensor for each parameter, reused from step to step."""
+def is_familiar(optimizer: Optimizer) -> bool:
+    """Whether it is torch's or ours, and so is known to call its closure before all else."""
+    return type(optimizer).__module__.startswith(("torch.optim.", "layerwise."))
+
+
+class Workspace:
+    """The plans and copies that delegated steps reuse."""
 
     def __init__(self) -> None:
-        self._tensors: list[Tensor] = []
-        self._layouts: object = None
-
-    def beside(self, params: list[Tensor], models: list[Tensor]) -> list[Tensor]:
-        """Uninitialised tensors laid out like `params`, with the dtypes of `models`."""
-        layouts = [layout.describe(sharding.locals_of(t)).layouts for t in (params, models)]
-        if layouts != self._layouts:
-            self._tensors = []  # freed first, so that there are never two sets
-            with torch.inference_mode(False), torch.no_grad():
-                self._tensors = [
-                    torch.empty_like(model)
-                    if model.is_sparse
-                    else sharding.spread_like(
-                        layout.empty_beside(sharding.local(param), model.dtype), param
-                    )
-                    for param, model in zip(params, models, strict=True)
-                ]
-            self._layouts = layouts
-        return self._tensors
-
-
-class UpdateMeter:
-    """Compares the weights with a snapshot of them, and shrinks the change by the trust ratio."""
-
-    def __init__(self) -> None:
-        self._engine = Engine()
-        self._snapshots = Copies()
-
-    @torch.no_grad()
-    def snapshot(self, groups: Sequence[Group], trusts: Sequence[Trust | None]) -> Work:
-        """Copies the weights that may step, in the groups that have a `Trust`."""
-        work = Work(Family.RESCALE_UPDATE, groups, [], [], [], [])
-        for group, trust in zip(groups, trusts, strict=True):
-            work.rules.append(Rule(_learning_rate(group), trust=trust or Trust()))
-            # A closure may yet give any trainable parameter a gradient.
-            params = [
-                p for p in group["params"] if trust and (p.requires_grad or p.grad is not None)
-            ]
-            work.add_group(params, params)
-        work.gradients = self._snapshots.beside(work.params, work.params)
-        if work.params:
-            torch._foreach_copy_(
-                sharding.locals_of(work.gradients), sharding.locals_of(work.params)
-            )
-        return work
-
-    def prepare(self, work: Work, step_options: StepOptions) -> None:
-        """Raises now whatever `rescale` would raise after the weights have changed."""
-        self._engine.prepare(work, {}, step_options)
-
-    def rescale(self, work: Work, step_options: StepOptions, observe: bool) -> Outcome:
-        return self._engine.step(work, {}, step_options, Controls(observe=observe))
-
-
-def _learning_rate(group: Group) -> float | Tensor:
-    lr = group.get("lr")
-    return 1.0 if lr is None else options.learning_rate(lr)
+        self.engine, self.rescaled, self.meter = Engine(), Copies(), UpdateMeter()
 
 
 class _Skip(Exception):
     """Unwinds the wrapped step from inside its closure."""
 
-    def __init__(self, loss: Any) -> None:
-        self.loss = loss
 
+class DelegatedStep:
+    """One step. Afterwards, `gradients` and `update` hold what each measure found."""
 
-@dataclass(slots=True)
-class DelegatedOutcome:
-    gradients: Outcome | None = None
-    update: Outcome | None = None
-    first_gradients: Reading | None = None  # for a monitor; a line search overwrites the outcome
-
-
-class Delegate:
-    def __init__(self) -> None:
-        self._engine = Engine()
-        self._rescaled = Copies()
-        self._meter = UpdateMeter()
-
-    def step(
+    def __init__(
         self,
         optimizer: Optimizer,
-        closure: Callable[[], Any] | None,
-        trusts: Sequence[Trust],
+        trust_of: Callable[[Group], Trust],
+        workspace: Workspace,
         step_options: StepOptions,
         controls: Controls,
-    ) -> tuple[Any, DelegatedOutcome]:
-        groups = optimizer.param_groups
-        _refuse_differentiable(groups)
-        if any(map(is_rowwise, groups)):
-            raise ValueError(
-                f"LARC around {type(optimizer).__name__} cannot take a ratio for each row: give "
-                "rowwise groups to LARS, LAMB or AdamW, or to a LARC around SGD, Adam or AdamW"
+    ) -> None:
+        self._optimizer, self._groups, self._trust_of = optimizer, optimizer.param_groups, trust_of
+        self._workspace, self._options, self._controls = workspace, step_options, controls
+        self._originals = ExitStack()  # closing it puts the real gradients back
+        self._snapshot: Work | None = None
+        self._evaluations = 0
+        self._loss: Any = None
+        self.gradients: Outcome | None = None
+        self.first_gradients: Reading | None = None  # a line search overwrites `gradients`
+        self.update: Outcome | None = None
+        _refuse_unsupported(optimizer)
+        self._read_options()
+        # The gradient measure puts the decay in the gradient, so the optimizer must add none.
+        self._decayed = [
+            g for g, r in zip(self._groups, self._rules, strict=True) if r.weight_decay
+        ]
+        self._decays = [group["weight_decay"] for group in self._decayed]
+
+    def run(self, closure: Callable[[], Any] | None) -> Any:
+        if closure is None or not is_familiar(self._optimizer):
+            self._take_snapshot()
+        try:
+            with (
+                _with_decays(self._decayed, [0.0] * len(self._decayed)),
+                _without_step_options(self._optimizer, self._options),
+                self._originals,
+            ):
+                if closure is None:
+                    self._swap_gradients(may_skip=True)
+                    self._loss = self._optimizer.step()
+                else:
+                    self._loss = self._optimizer.step(lambda: self._evaluate(closure))
+        except BaseException as error:
+            if self._snapshot is not None:  # it may have moved the weights already
+                self._workspace.meter.restore(self._snapshot)
+            if not isinstance(error, _Skip):
+                raise
+            mark_stepped(self._optimizer)
+        if self._snapshot is not None:
+            observe = self._controls.observe
+            self.update = self._workspace.meter.rescale(self._snapshot, self._options, observe)
+        return self._loss
+
+    def _read_options(self) -> None:
+        trusts = list(map(self._trust_of, self._groups))
+        self._rules = list(map(_gradient_rule, self._groups, trusts))
+        unmeasured = Trust() if self._controls.observe else None
+        measured = [trust if trust.measure is Measure.UPDATE else unmeasured for trust in trusts]
+        self._update_work = UpdateMeter.work_for(self._groups, measured)
+
+    def _take_snapshot(self) -> None:
+        work, self._snapshot = self._update_work, None
+        ours = isinstance(self._optimizer, EngineOptimizer) and not work.read_only
+        if ours and any(param.dtype in REMAINDER_DTYPES for param in work.params):
+            warnings.warn(
+                f"LARC measures {type(self._optimizer).__name__}'s step on the rounded 16-bit "
+                "weights, so small steps are lost. Keep the weights in float32, or wrap AdamW",
+                stacklevel=2,
             )
-        outcome = DelegatedOutcome()
-        rules = [_gradient_rule(group, trust) for group, trust in zip(groups, trusts, strict=True)]
-        unmeasured = Trust() if controls.observe else None
-        update = self._meter.snapshot(
-            groups, [trust if trust.measure is Measure.UPDATE else unmeasured for trust in trusts]
-        )
-        self._meter.prepare(update, step_options)
+        self._workspace.meter.snapshot(work, self._options)
+        self._snapshot = work
 
-        # The gradient measure puts the decay in the gradient. Only the wrapped step sees it off.
-        decayed = [group for group, rule in zip(groups, rules, strict=True) if rule.weight_decay]
-        if closure is not None and decayed:
-            closure = _seeing_decays(closure, decayed)
-        originals = ExitStack()
-
-        def swap_gradients() -> bool:
-            """Returns whether the step may go ahead."""
-            outcome.gradients = self._rescale(groups, rules, step_options, controls, originals)
-            if controls.observe and outcome.first_gradients is None:
-                outcome.first_gradients = Reading(outcome.gradients)
-            return not (controls.may_skip and outcome.gradients.skipped())
-
-        with (
-            _with_decays(decayed, [0.0] * len(decayed)),
-            _without_step_options(optimizer, step_options),
-            originals,
-        ):
-            if controls.may_skip or controls.observe or _changes_gradients(rules, controls):
-                loss = _step_on_swapped(optimizer, closure, swap_gradients, originals.close)
+    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        """The closure sees the real gradients and decays, and its own edits are not a step."""
+        self._originals.close()
+        self._evaluations += 1
+        first = self._evaluations == 1
+        versions = _versions(self._update_work)
+        with _with_decays(self._decayed, self._decays):
+            self._loss = evaluate(closure)
+            if first:
+                self._read_options()
+        if first:
+            # An optimizer such as SAM has moved the weights by now, so keep an earlier snapshot
+            # unless the closure has outdated it.
+            if self._snapshot is None or versions != _versions(self._update_work):
+                self._take_snapshot()
             else:
-                loss = optimizer.step() if closure is None else optimizer.step(closure)
-        outcome.update = self._meter.rescale(update, step_options, controls.observe)
-        return loss, outcome
+                self._snapshot.rules = self._update_work.rules
+        # Later on, a line search must see an overflow in order to back away from it.
+        self._swap_gradients(may_skip=first)
+        return self._loss
 
-    def _rescale(
-        self,
-        groups: Sequence[Group],
-        rules: list[Rule],
-        step_options: StepOptions,
-        controls: Controls,
-        originals: ExitStack,
-    ) -> Outcome:
-        """Puts rescaled copies in the place of the gradients, until `originals` is closed."""
-        work = Work.of(Family.RESCALE_GRADIENT, groups, rules)
-        if not _changes_gradients(rules, controls):
-            return self._engine.survey(work, step_options, controls)
-        work.outputs = self._rescaled.beside(work.params, work.gradients)
-        outcome = self._engine.step(work, {}, step_options, controls)
-        originals.callback(_assign_gradients, work.params, work.gradients)
-        _assign_gradients(work.params, work.outputs)
-        return outcome
+    def _swap_gradients(self, may_skip: bool) -> None:
+        """Puts rescaled copies in the place of the gradients, if they would differ."""
+        controls, engine = self._controls, self._workspace.engine
+        rescales = controls.max_grad_norm is not None or controls.loss_scale is not None
+        rescales |= any(rule.trust.measure is Measure.GRADIENT for rule in self._rules)
+        if not (rescales or controls.may_skip or controls.observe):
+            return
+        work = Work.of(Family.RESCALE_GRADIENT, self._groups, self._rules)
+        if rescales:
+            _warn_of_float16(work, controls)
+            work.outputs = self._workspace.rescaled.beside(work.params, work.gradients)
+            self.gradients = engine.step(work, {}, self._options, controls)
+        else:
+            self.gradients = engine.survey(work, self._options, controls)
+        if controls.observe and self.first_gradients is None:
+            self.first_gradients = Reading(self.gradients)
+        if controls.may_skip and self.gradients.skipped():
+            if may_skip:
+                raise _Skip
+        elif work.outputs:
+            self._originals.callback(_assign_gradients, work.params, work.gradients)
+            _assign_gradients(work.params, work.outputs)
 
 
-def _step_on_swapped(
-    optimizer: Optimizer,
-    closure: Callable[[], Any] | None,
-    swap_gradients: Callable[[], bool],
-    restore_gradients: Callable[[], None],
-) -> Any:
-    """Steps the optimizer, swapping the gradients whenever new ones have been made."""
-    if closure is None:
-        if swap_gradients():
-            return optimizer.step()
-        mark_stepped(optimizer)
-        return None
-
-    evaluations = 0
-
-    def swapping_closure() -> Any:
-        nonlocal evaluations
-        restore_gradients()
-        loss = evaluate(closure)
-        evaluations += 1
-        if swap_gradients():
-            return loss
-        if evaluations == 1:
-            raise _Skip(loss)
-        # A line search has moved the weights already. It must see the overflow to back away.
-        restore_gradients()
-        return loss
-
-    try:
-        return optimizer.step(swapping_closure)
-    except _Skip as skip:
-        return skip.loss
+def _versions(work: Work) -> list[tuple[int, int]]:
+    return [(id(param), param._version) for param in work.params]
 
 
 def _gradient_rule(group: Group, trust: Trust) -> Rule:
     if trust.measure is not Measure.GRADIENT:
         return Rule(lr=1.0)
     return Rule(
-        lr=_learning_rate(group),
+        lr=learning_rate_of(group),
         weight_decay=options.non_negative("weight_decay", group.get("weight_decay") or 0.0),
         maximize=bool(group.get("maximize", False)),
         trust=trust,
     )
-
-
-def _changes_gradients(rules: Sequence[Rule], controls: Controls) -> bool:
-    if controls.max_grad_norm is not None or controls.loss_scale is not None:
-        return True
-    return any(rule.trust.measure is Measure.GRADIENT for rule in rules)
 
 
 def _assign_gradients(params: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
@@ -245,16 +193,6 @@ def _with_decays(groups: Sequence[Group], decays: Sequence[Any]) -> Iterator[Non
             group["weight_decay"] = decay
 
 
-def _seeing_decays(closure: Callable[[], Any], groups: Sequence[Group]) -> Callable[[], Any]:
-    decays = [group["weight_decay"] for group in groups]
-
-    def call() -> Any:
-        with _with_decays(groups, decays):
-            return closure()
-
-    return call
-
-
 @contextmanager
 def _without_step_options(optimizer: Optimizer, step_options: StepOptions) -> Iterator[None]:
     """The wrapper has clipped and checked the gradients, so one of our optimizers must not."""
@@ -269,10 +207,24 @@ def _without_step_options(optimizer: Optimizer, step_options: StepOptions) -> It
         optimizer._options = own
 
 
-def _refuse_differentiable(groups: Sequence[Group]) -> None:
-    for group in groups:
+def _warn_of_float16(work: Work, controls: Controls) -> None:
+    if controls.loss_scale is not None and any(g.dtype is torch.float16 for g in work.gradients):
+        warnings.warn(
+            "this optimizer steps itself, so float16 gradients are unscaled in float16, where the "
+            "smallest become zero. LARC around SGD, Adam or AdamW loses none",
+            stacklevel=2,
+        )
+
+
+def _refuse_unsupported(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
         if group.get("differentiable") and any(param.requires_grad for param in group["params"]):
             raise ValueError(
                 "LARC rescales outside autograd, so a step with differentiable=True would give "
                 "wrong gradients: turn that off, or use the optimizer unwrapped"
+            )
+        if is_rowwise(group):
+            raise ValueError(
+                f"LARC around {type(optimizer).__name__} cannot take a ratio for each row: give "
+                "rowwise groups to LARS, LAMB or AdamW, or to a LARC around SGD, Adam or AdamW"
             )

@@ -68,6 +68,7 @@ class Engine:
         """Takes the norms of all the gradients, and writes nothing."""
         if not controls.guarded:
             controls = controls._replace(max_grad_norm=torch.inf)
+        work.read_only = True
         return self.step(work, {}, options, controls, (Pass.SURVEY,))
 
     @torch.no_grad()
@@ -154,7 +155,8 @@ def _share_total(plan: Plan, process_group: dist.ProcessGroup | None) -> Tensor:
     else:  # a rank with no gradients still takes part
         total = torch.zeros((), dtype=torch.float64)
     if process_group is not None:
-        if total.is_cpu and dist.get_backend(process_group) == dist.Backend.NCCL:
+        # Every rank must pick the same backend, whichever devices its own gradients are on.
+        if "nccl" in dist.get_backend_config(process_group) and not total.is_cuda:
             total = moved(total, torch.device("cuda", torch.cuda.current_device()))
         dist.all_reduce(total, group=process_group)
     for target in totals:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch.optim.optimizer import StateDict
@@ -18,6 +18,7 @@ _SIGNATURES = (
     ("adamw", {"amsgrad", "betas"}),
     ("adamw", {"correct_bias", "betas"}),
     ("muon", {"ns_steps"}),
+    ("sgdw", {"dampening", "nesterov", "caution"}),
     ("sgd", {"dampening", "nesterov"}),
     ("nadam", {"momentum_decay"}),
     ("asgd", {"lambd"}),
@@ -50,6 +51,17 @@ _UNSUPPORTED = (
 # These say how another library ran, not what it computed.
 _IRRELEVANT = ("foreach", "fused", "capturable", "differentiable", "max_lr_snapshot")
 
+_TRANSLATED = (
+    *("trust_coeff", "trust_clip", "always_adapt", "decoupled_weight_decay", "correct_bias"),
+    *("bias_correction", "max_grad_norm", "maximize", "step", "adapt", "rowwise"),
+)
+
+# What users and schedulers put in groups.
+_BOOKKEEPING = (
+    *("name", "group_name", "param_names", "lr_scale", "swa_lr"),
+    *("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"),
+)
+
 
 def identify(group: Mapping[str, Any]) -> str | None:
     """The algorithm that a group belongs to, if its keys tell."""
@@ -71,14 +83,30 @@ def with_step_per_parameter(state_dict: StateDict) -> StateDict:
     return {**state_dict, "state": states, "param_groups": groups}
 
 
-def drop_foreign_options(saved: Group, max_grad_norm: float | None) -> None:
-    """Removes the keys that nothing here reads, and refuses any that would have mattered."""
+def refuse_unsupported(saved: Group, supported: Collection[str] = ()) -> None:
     for key in _UNSUPPORTED:
-        if saved.pop(key, False):
+        if key not in supported and saved.pop(key, False):
             raise ValueError(
                 f"the checkpoint was trained with {key}=True, which has no equivalent here: "
                 "continue with the optimizer that wrote it, which LARC can wrap"
             )
+
+
+def refuse_unknown_options(saved: Group, current: Group) -> None:
+    """Hundreds of optimizers keep Adam's state under Adam's names. Only their options differ."""
+    if "layerwise_rule" in saved or {"fused", "differentiable"} <= saved.keys():  # ours, or torch's
+        return
+    known = {*current, *_TRANSLATED, *_UNSUPPORTED, *_IRRELEVANT, *_BOOKKEEPING}
+    if unknown := sorted(key for key in saved.keys() - known if not key.startswith("larc_")):
+        raise ValueError(
+            f"the checkpoint has the options {unknown}, which mean nothing here, so it seems to be "
+            "another algorithm's. If they do not affect the step, delete them from its groups"
+        )
+
+
+def drop_foreign_options(saved: Group, max_grad_norm: float | None) -> None:
+    """Removes the keys that nothing here reads, and refuses any that would have mattered."""
+    refuse_unsupported(saved)
     if "max_grad_norm" in saved:
         limit = saved.pop("max_grad_norm")
         limit = None if limit in (None, 0, math.inf) else float(limit)

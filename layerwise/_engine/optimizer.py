@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, ClassVar, TypeGuard, TypeVar, overload
+from typing import Any, ClassVar, Protocol, TypeGuard, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -24,6 +24,15 @@ from .work import Work
 Loss = TypeVar("Loss")
 
 
+class InBackward(Protocol):
+    """What an optimizer needs to know of `step_in_backward`."""
+
+    @property
+    def loss_scale(self) -> Tensor | None: ...
+
+    def hook_new_parameters(self) -> None: ...
+
+
 class EngineOptimizer(Optimizer, ABC):
     """An optimizer that has step options and an engine."""
 
@@ -35,7 +44,8 @@ class EngineOptimizer(Optimizer, ABC):
         self._engine = Engine()
         self._outcome: Outcome | None = None
         self._monitors: dict[object, bool] = {}  # and whether each samples the next step
-        self._on_new_group: Callable[[], None] | None = None  # set while stepping in backward
+        self._in_backward: InBackward | None = None
+        self._identity = id(self)  # tells it from a proxy that forwards or copies its attributes
         self._scaling: tuple[Tensor | None, Tensor | None] | None = None
 
     @property
@@ -60,6 +70,8 @@ class EngineOptimizer(Optimizer, ABC):
             return controls._replace(
                 skip_nonfinite=True, loss_scale=loss_scale, found_inf=found_inf
             )
+        if self._in_backward is not None and self._in_backward.loss_scale is not None:
+            return controls._replace(skip_nonfinite=True, loss_scale=self._in_backward.loss_scale)
         controls = grad_scaler_controls(self, controls)
         if controls.found_inf is not None and self._options.process_group is not None:
             return controls._replace(skip_nonfinite=True)  # GradScaler has seen only this rank
@@ -113,7 +125,26 @@ class EngineOptimizer(Optimizer, ABC):
 
 def reports_its_step(optimizer: object) -> TypeGuard[EngineOptimizer]:
     """Whether a loss scaler and a monitor can leave their work to the optimizer's kernels."""
-    return isinstance(optimizer, EngineOptimizer) and optimizer._has_one_outcome
+    if not isinstance(optimizer, EngineOptimizer):
+        return False
+    return optimizer._has_one_outcome and optimizer._identity == id(optimizer)
+
+
+def is_named(optimizer: object, *class_names: str) -> bool:
+    """An isinstance for the classes of libraries that we do not import."""
+    return any(cls.__name__ in class_names for cls in type(optimizer).__mro__)
+
+
+def behind_proxy(optimizer: Any) -> Any:
+    """Lightning's wrappers pose as the class that they wrap, and always pass a step on."""
+    while is_named(optimizer, "LightningOptimizer", "_FabricOptimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def refuse_wrapped(optimizer: Optimizer) -> None:
+    if "larc_measure" in optimizer.defaults and not is_named(optimizer, "LARC"):
+        raise ValueError("this optimizer is wrapped in a LARC: pass that, which has the ratios")
 
 
 def grad_scaler_controls(optimizer: Optimizer, controls: Controls) -> Controls:
@@ -179,8 +210,8 @@ class RuleOptimizer(EngineOptimizer):
             raise
         if isinstance(param_group["lr"], Tensor):
             options.unshare_learning_rates(self.param_groups)
-        if self._on_new_group is not None:
-            self._on_new_group()
+        if self._in_backward is not None:
+            self._in_backward.hook_new_parameters()
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         loss = evaluate(closure)

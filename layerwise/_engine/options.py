@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -130,6 +130,10 @@ class StepOptions:
         group = self.process_group
         if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
             raise TypeError(f"process_group must be a torch ProcessGroup or None, not {group!r}")
+
+    def for_survey(self) -> StepOptions:
+        """A survey meets tensors that the step itself does not, which no kernel may take."""
+        return replace(self, backend="torch" if self.backend == "torch" else "auto")
 
     def changed(self) -> list[str]:
         """`name=value` for each option that is not at its default."""

@@ -41,8 +41,9 @@ class Plan:
     """Making one either succeeds, or raises and leaves `state` as it was."""
 
     def __init__(self, work: Work, state: State, backend: str) -> None:
-        checks.check_members(work.groups)
-        checks.check_disjoint(work)
+        if not work.read_only:
+            checks.check_members(work.groups)
+            checks.check_disjoint(work)
         self.params = work.params
         self.group_indices = work.group_indices()
         self.is_flattened = any(getattr(p, "_fsdp_flattened", False) for p in work.params)
@@ -122,9 +123,12 @@ class Plan:
             *(t for entries in adopted for t in entries.values()),
         ]
         self._held_description = self._describe_held()
-        gradients = self._describe_gradients(work)
+        gradients = layout.describe(self._dense(work))
         self._gradient_layouts = gradients.layouts
-        self._null_gradients = _count_nulls(gradients.addresses)
+        self._gradient_addresses = gradients.addresses
+        self._view_gradients = np.array(
+            [layout.has_own_memory(g) and g.storage_offset() > 0 for g in self._dense(work)], bool
+        )
 
     def is_current(self, work: Work, state: State, backend: str) -> bool:
         """Whether every assumption still holds. At each step, so Python loops are avoided."""
@@ -142,17 +146,28 @@ class Plan:
             with _naming(work, work.params[index]):
                 rule = work.rules[self.group_indices[index]]
                 checks.check_gradient(work.gradients[index], work.params[index], work.family, rule)
-        gradients = self._describe_gradients(work)
+        gradients = layout.describe(self._dense(work))
         return (
             gradients.layouts == self._gradient_layouts
-            and _count_nulls(gradients.addresses) == self._null_gradients
+            and self._still_backed(work, gradients.addresses)
             and self._describe_held() == self._held_description
         )
 
-    def _describe_gradients(self, work: Work) -> layout.Description:
-        if self._tables:
-            return layout.describe(list(compress(work.gradients, self._is_dense)))
-        return layout.describe(work.gradients)
+    def _still_backed(self, work: Work, addresses: bytes) -> bool:
+        """Gradients move all the time. One with no memory is at 0, or at its offset if a view."""
+        if addresses == self._gradient_addresses:
+            return True
+        old, new = (np.frombuffer(a, np.uint64) for a in (self._gradient_addresses, addresses))
+        if ((old == 0) != (new == 0)).any():
+            return False
+        moved_views = compress(self._dense(work), (self._view_gradients & (old != new)).tolist())
+        if not all(map(layout.is_backed, moved_views)):
+            return False
+        self._gradient_addresses = addresses
+        return True
+
+    def _dense(self, work: Work) -> list[Tensor]:
+        return list(compress(work.gradients, self._is_dense)) if self._tables else work.gradients
 
     def _describe_held(self) -> layout.Description:
         return layout.describe(sharding.locals_of(self._held) if self._shards else self._held)
@@ -187,8 +202,12 @@ def _outline(work: Work, backend: str) -> object:
     rules = [
         (bool(r.momentum), bool(r.weight_decay), r.trust.measure, r.rowwise) for r in work.rules
     ]
-    return work.family, work.counts, rules, work.outputs is None, work.shards is None, backend
-
-
-def _count_nulls(addresses: bytes) -> int:
-    return len(addresses) // 8 - int(np.count_nonzero(np.frombuffer(addresses, np.uint64)))
+    return (
+        work.family,
+        work.counts,
+        rules,
+        work.outputs is None,
+        work.shards is None,
+        work.read_only,
+        backend,
+    )

@@ -95,7 +95,7 @@ def _summed_dims(gradient: Tensor, param: Tensor) -> list[dist.ProcessGroup]:
         return []
     groups = []
     for dim, (actual, wanted) in enumerate(zip(gradient.placements, param.placements, strict=True)):
-        if actual.is_partial("sum") and wanted.is_replicate():
+        if getattr(actual, "reduce_op", None) == "sum" and wanted.is_replicate():
             groups.append(param.device_mesh.get_group(dim))
         elif actual != wanted:
             return []

@@ -102,7 +102,8 @@ def adopt(
             adopted[key] = buffer(state.get(key), working_dtype(weight.dtype))
     if weight.dtype in REMAINDER_DTYPES:
         dtype, remainder = REMAINDER_DTYPES[weight.dtype], state.get(REMAINDER_KEY)
-        if remainder is not None and remainder.dtype is not dtype:
+        intact = (torch.int16, torch.int32) if dtype is torch.int16 else (dtype,)
+        if remainder is not None and remainder.dtype not in intact:
             remainder = None  # it was cast, or the weight was: its bits mean nothing now
         adopted[REMAINDER_KEY] = buffer(remainder, dtype)
     return adopted

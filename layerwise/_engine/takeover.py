@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -74,7 +75,13 @@ def hand_back(optimizer: Optimizer, family: Family) -> None:
             if not optimizer.state.get(param):
                 continue
             state = as_torch_expects(family, optimizer.state[param])
-            state.pop(REMAINDER_KEY, None)
+            if state.pop(REMAINDER_KEY, None) is not None:
+                warnings.warn(
+                    f"{type(optimizer).__name__} now takes its own step, for sparse gradients or "
+                    "amsgrad, so small updates to 16-bit weights will round away. Give tables a "
+                    "group with rowwise=True, or keep the weights in float32",
+                    stacklevel=2,
+                )
             step = state.pop("step", None)
             state = {
                 key: value.to(param.dtype) if isinstance(value, Tensor) else value
@@ -100,6 +107,7 @@ def _load(reference: weakref.ref[Optimizer], family: Family, state_dict: StateDi
     assert optimizer is not None
 
     def import_group(saved: Group, current: Group) -> None:
+        foreign.refuse_unsupported(saved, supported=optimizer.defaults)
         if family is Family.ADAM:
             _import_variant(saved, type(optimizer))
         checkpoint.fill_missing(saved, current, optimizer.defaults)

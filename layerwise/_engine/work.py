@@ -26,6 +26,7 @@ class Work:
     params: list[Tensor]
     gradients: list[Tensor]
     outputs: list[Tensor] | None = None
+    read_only: bool = False  # no weight changes, so they may share memory
     shards: list[Tensor] | None = None  # the local parts of `params`, if any is a DTensor
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -48,13 +49,17 @@ def load(optimizer: Optimizer, state_dict: StateDict, check_group: Callable[[Gro
 def _check(optimizer: Optimizer, state_dict: StateDict) -> None:
     algorithm = foreign.identify(optimizer.defaults)
     checkpoint.check_fit(optimizer.param_groups, state_dict, algorithm)
-    if type(optimizer).__module__.startswith("torch.optim") and algorithm != "lbfgs":
-        checkpoint.check_states(optimizer.param_groups, state_dict, _check_shapes)
+    is_torchs = type(optimizer).__module__.startswith("torch.optim")
+    # LBFGS keeps one flat history, and optimizers with a rank keep projected moments.
+    if algorithm != "lbfgs" and not any("rank" in group for group in optimizer.param_groups):
+        checkpoint.check_states(
+            optimizer.param_groups, state_dict, partial(_check_shapes, is_torchs)
+        )
 
 
-def _check_shapes(param: Tensor, state: ParamState) -> None:
+def _check_shapes(every_key: bool, param: Tensor, state: ParamState) -> None:
     for key, value in state.items():
-        if isinstance(value, Tensor) and value.ndim:
+        if isinstance(value, Tensor) and value.ndim and (every_key or key in foreign.STATE_KEYS):
             shape = _factored_shape(key, param) if key in _FACTORED_KEYS else param.shape
             check_companion(f"its {key}", value, param.new_empty((), device="meta").expand(shape))
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._backends.interface import Controls, Family, Rule, Trust
-from .._engine.delegate import UpdateMeter
 from .._engine.engine import Engine
 from .._engine.optimizer import EngineOptimizer, grad_scaler_controls
 from .._engine.options import StepOptions
 from .._engine.reading import Reading, Readings
+from .._engine.update_meter import UpdateMeter
 from .._engine.work import Work
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -23,7 +23,7 @@ class OwnProbe:
     """Our optimizers take the norms inside their kernels, when asked to."""
 
     def __init__(self, optimizer: EngineOptimizer) -> None:
-        if optimizer._on_new_group is not None:
+        if optimizer._in_backward is not None:
             raise ValueError(
                 "this optimizer steps in backward, and a NormMonitor samples step(), which then "
                 "has nothing left to do: remove() the handle first"
@@ -59,8 +59,9 @@ class StockProbe:
 
     def arm(self, arguments: Arguments) -> Arguments:
         groups = self._optimizer.param_groups
-        meter = UpdateMeter()
-        self._snapshot = meter, meter.snapshot(groups, [Trust()] * len(groups))
+        meter, work = UpdateMeter(), UpdateMeter.work_for(groups, [Trust()] * len(groups))
+        meter.snapshot(work, self.options)
+        self._snapshot = meter, work
         args, kwargs = arguments
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._surveying(kwargs["closure"])}
@@ -101,7 +102,7 @@ class IdleProbe:
 
     def __init__(self, options: StepOptions) -> None:
         self._engine = Engine()
-        self._options = StepOptions(backend="torch" if options.backend == "torch" else "auto")
+        self._options = StepOptions(backend=options.backend).for_survey()
 
     def read(self, params: list[Tensor]) -> Reading:
         groups = [{"params": params}]

@@ -86,7 +86,10 @@ class FP16_Optimizer:
         self.fp16_groups: list[list[Tensor]] = []
         self.fp32_from_fp16_groups: list[list[Tensor]] = []
         self.fp32_from_fp32_groups: list[list[Tensor]] = []
-        for group in init_optimizer.param_groups:
+        self._adopt_new_groups()
+
+    def _adopt_new_groups(self) -> None:
+        for group in self.param_groups[len(self.fp16_groups) :]:
             self._make_masters(group["params"])
 
     def _make_masters(self, params: list[Tensor]) -> None:
@@ -153,6 +156,7 @@ class FP16_Optimizer:
     def backward(
         self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False
     ) -> None:
+        self._adopt_new_groups()
         if self._carried is not None:  # gradients that are still there must match the new ones
             for groups, carried in zip(
                 (self.fp16_groups, self.fp32_from_fp32_groups), self._carried, strict=True
@@ -168,7 +172,7 @@ class FP16_Optimizer:
         """Gives the masters unscaled gradients, sets `overflow`, and adapts a dynamic scale."""
         half_scale, other_scale = self._carried or (self.loss_scale, self.loss_scale)
         for half, master in self._pairs():
-            master.grad = None if half.grad is None else half.grad.float()
+            master.grad = None if half.grad is None else half.grad.to(torch.float32, copy=True)
         _multiply_gradients(self.fp32_from_fp16_groups, 1 / half_scale)
         _multiply_gradients(self.fp32_from_fp32_groups, 1 / other_scale)
         self._carried = (half_scale, 1.0)
@@ -229,6 +233,7 @@ class FP16_Optimizer:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._adopt_new_groups()
         if missing := self.state_dict().keys() - state_dict.keys():
             raise ValueError(
                 f"this is not an FP16_Optimizer checkpoint: it lacks {sorted(missing)}"

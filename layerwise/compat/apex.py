@@ -48,6 +48,9 @@ class LARC(larc.LARC):
     ) -> None:
         super().__init__(optimizer, trust_coefficient, clip, eps, measure="gradient")
 
+    def _trust(self, group: Group) -> Trust:
+        return super()._trust({**group, "larc_measure": "gradient"})  # whatever was loaded
+
 
 class FusedAdam(DropInAdam):
     """AdamW, or with `adam_w_mode=False` Adam with L2 regularisation.

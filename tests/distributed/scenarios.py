@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -246,6 +246,20 @@ def loads_an_unsharded_checkpoint(scratch):
     torch.testing.assert_close([whole(p) for p in net.parameters()], list(twin_net.parameters()))
 
 
+def gathers_a_full_checkpoint(scratch):
+    full = StateDictOptions(full_state_dict=True)
+    models = [layouts.fsdp2(net)[0] for net in two_nets(torch.bfloat16)]
+    optimizers = [make(CASES["lamb"], model) for model in models]
+    step_through(models[0], optimizers[0], (0, 1))
+    weights, state = get_state_dict(models[0], optimizers[0], options=full)
+    set_state_dict(
+        models[1], optimizers[1], model_state_dict=weights, optim_state_dict=state, options=full
+    )
+    for model, optimizer in zip(models, optimizers, strict=True):
+        step_through(model, optimizer, (2, 3))
+    assert_identical(*([whole(param) for param in model.parameters()] for model in models))
+
+
 def refuses_fsdp1(scratch):
     from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -294,6 +308,7 @@ def scenarios(world_size):
             zero,
             resumes_from_four_ranks,
             loads_an_unsharded_checkpoint,
+            gathers_a_full_checkpoint,
             refuses_fsdp1,
             steps_in_backward,
         )

@@ -13,7 +13,7 @@ import torch
 
 from layerwise._backends import abi, selection
 from layerwise._backends.cuda import CudaBackend
-from layerwise._backends.gpu import Gpu
+from layerwise._backends.gpu import Gpu, problem
 
 from ..cases import CASES, make_params, train
 from ..oracle import Oracle
@@ -90,6 +90,8 @@ def main():
     torch.cuda.get_device_properties = lambda index: SimpleNamespace(multi_processor_count=2)
     with mock.patch("cupy.cuda.runtime.driverGetVersion", return_value=12000):
         gpu = MockedGpu(driver)
+    torch.cuda.get_device_capability = lambda device: (9, 0)
+    assert torch.version.cuda is None or problem(torch.device("cuda", DEVICE_INDEX)) is None
     backend = CudaBackend(gpu, SMALL)
     selection.fused_backend = lambda device: backend
 
