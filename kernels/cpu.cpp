@@ -15,6 +15,7 @@ namespace {
 
 // Below this, waking a thread takes longer than the work that it would do.
 constexpr Index kElementsPerThread = 16384;
+constexpr int kSmallTensorsPerTurn = 8;
 
 class CpuStep {
  public:
@@ -27,6 +28,10 @@ class CpuStep {
     while (threads_ > 1 && shared_count_ < step_.tensor_count &&
            size(launch.by_size[shared_count_]) > fair_share) {
       ++shared_count_;
+    }
+    first_small_ = shared_count_;
+    while (first_small_ < step_.tensor_count && chunk_count(launch.by_size[first_small_]) > 1) {
+      ++first_small_;
     }
   }
 
@@ -71,9 +76,9 @@ class CpuStep {
       const BorrowedFloatMode borrowed(mode);
       for (int pass = first; pass <= last; ++pass) share_large_tensors(Pass(pass));
 #pragma omp for schedule(dynamic) nowait
-      for (int rank = shared_count_; rank < step_.tensor_count; ++rank) {
-        for (int pass = first; pass <= last; ++pass) run_alone(launch_.by_size[rank], Pass(pass));
-      }
+      for (int rank = shared_count_; rank < first_small_; ++rank) run_alone(rank, first, last);
+#pragma omp for schedule(dynamic, kSmallTensorsPerTurn) nowait
+      for (int rank = first_small_; rank < step_.tensor_count; ++rank) run_alone(rank, first, last);
     }
   }
 
@@ -96,11 +101,27 @@ class CpuStep {
     }
   }
 
-  void run_alone(int tensor, Pass pass) {
-    if (!takes_part(tensor, pass)) return;
-    const Job job = job_for(tensor, pass);
-    for (int turn = 0; turn < chunk_count(tensor); ++turn) run_chunk(tensor, pass, job, turn);
-    if (keeps_sums(step_, pass)) add_chunks(tensor, pass);
+  void run_alone(int rank, Pass first, Pass last) {
+    const int tensor = launch_.by_size[rank];
+    if (rank + 1 < step_.tensor_count) prefetch_start(launch_.by_size[rank + 1]);
+    for (Pass pass : {kSurvey, kMeasure, kApply}) {
+      if (pass < first || pass > last || !takes_part(tensor, pass)) continue;
+      const Job job = job_for(tensor, pass);
+      for (int turn = 0; turn < chunk_count(tensor); ++turn) run_chunk(tensor, pass, job, turn);
+      if (keeps_sums(step_, pass)) add_chunks(tensor, pass);
+    }
+  }
+
+  // The loops prefetch ahead of themselves, which leaves out the start of each tensor.
+  void prefetch_start(int index) const {
+    const Tensor& tensor = step_.tensors[index];
+    __builtin_prefetch(tensor.step);
+    for (int stream = 0; stream < kStreamCount; ++stream) {
+      if (tensor.format.dtype[stream] == Dtype::kAbsent) continue;
+      const void* start = stream == kGradient ? launch_.gradients[index] : tensor.data[stream];
+      for (int line = 0; line < 4; ++line)
+        __builtin_prefetch(static_cast<const char*>(start) + 64 * line);
+    }
   }
 
   Job job_for(int tensor, Pass pass) const {
@@ -131,6 +152,7 @@ class CpuStep {
   const Walk walk_;
   int threads_;
   int shared_count_ = 0;  // this many of the largest tensors are split among the threads
+  int first_small_;       // from this rank on, a tensor is one chunk
 };
 
 }  // namespace

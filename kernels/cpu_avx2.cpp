@@ -1,4 +1,4 @@
-// The CPU loops for x86-64 processors with AVX2 and FMA.
+// The CPU loops for x86-64 processors with AVX2, and so with FMA and F16C.
 
 #ifdef __x86_64__
 
@@ -10,9 +10,9 @@
 
 // Only what follows is compiled for AVX2, and cpu.cpp calls it only where the processor has it.
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
 #else
-#pragma GCC target("avx2,fma")
+#pragma GCC target("avx2,fma,f16c")
 #endif
 
 #include "cpu_chunk.h"
@@ -32,12 +32,21 @@ struct Avx2 : EightLanes {
     return Bits(is_signed ? _mm256_cvtepi16_epi32(halves) : _mm256_cvtepu16_epi32(halves));
   }
 
-  // A shuffle cannot cross the middle of a register, so each side is packed and then they are
-  // joined.
-  static LW_INLINE void store_halves(char* address, Bits bits) {
+  // A shuffle cannot cross the middle of a register, so each side is packed before they are joined.
+  static LW_INLINE __m128i narrow(Bits bits) {
     const __m256i low_halves = _mm256_set1_epi64x(0x0d0c090805040100);
     const __m256i packed = _mm256_shuffle_epi8(__m256i(bits), low_halves);
-    store_unaligned(address, _mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0b1000)));
+    return _mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0b1000));
+  }
+
+  static LW_INLINE void store_halves(char* address, Bits bits) {
+    store_unaligned(address, narrow(bits));
+  }
+
+  static constexpr bool kHasFloat16 = true;
+  static LW_INLINE Real from_float16(Bits half) { return _mm256_cvtph_ps(narrow(half)); }
+  static LW_INLINE Bits to_float16(Real value) {
+    return Bits(_mm256_cvtepu16_epi32(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)));
   }
 };
 

@@ -49,7 +49,7 @@ struct RangeWalk {
   // A lane adds 32 squares in float32 before they move to double, so a norm is within 1e-6.
   static constexpr Index kBlockSize = 32 * kLanes;
   // In elements. The hardware's own prefetcher starts over at every page.
-  static constexpr Index kPrefetchDistance = 512;
+  static constexpr Index kPrefetchDistance = 256;
 
   template <class L>
   static LW_INLINE void visit(const Job& job, Format format, Index index, Squares<L>& squares) {
@@ -59,7 +59,7 @@ struct RangeWalk {
       const Dtype dtype = format.dtype[stream];
       if (!reads(family, stage, stream) || dtype == Dtype::kAbsent) continue;
       const char* address = job.data[stream] + index * byte_width(dtype);
-      __builtin_prefetch(address + kPrefetchDistance * byte_width(dtype), 0, 2);
+      __builtin_prefetch(address + kPrefetchDistance * byte_width(dtype));
       element.stored[stream] = byte_width(dtype) == 4
                                    ? load_unaligned<typename L::Bits>(address)
                                    : L::load_halves(address, dtype == Dtype::kInt16);
@@ -116,6 +116,9 @@ struct RangeWalk {
     }
     if (is_usual(family, Dtype::kBfloat16, job.format) && !job.needs_all_sums) {
       return run_vectors<L, false>(job, kBfloat16, begin, end);
+    }
+    if (L::kHasFloat16 && is_usual(family, Dtype::kFloat16, job.format) && !job.needs_all_sums) {
+      return run_vectors<L, false>(job, usual_format(family, Dtype::kFloat16), begin, end);
     }
     return run_vectors<L, true>(job, job.format, begin, end);
   }

@@ -6,6 +6,7 @@ namespace layerwise {
 namespace {
 
 struct Portable : EightLanes {
+  static constexpr bool kHasFloat16 = false;
   using Halves = std::int16_t __attribute__((vector_size(2 * kLanes)));
 
   static LW_INLINE Real sqrt(Real x) {

@@ -34,6 +34,15 @@ struct Description {
   std::vector<std::int64_t> layouts;
 };
 
+// A step pushes all these objects out of the cache, so misses take most of the time here. The first
+// field of a tensor object points to its C++ body. Were that to change, a prefetch is still
+// harmless.
+inline void prefetch_body(PyObject* tensor, PyObject* tensor_type) {
+  if (!PyObject_TypeCheck(tensor, reinterpret_cast<PyTypeObject*>(tensor_type))) return;
+  const char* body = *reinterpret_cast<char**>(tensor + 1);
+  for (int line = 0; line < 3; ++line) __builtin_prefetch(body + 64 * line);
+}
+
 // Returns false, with a Python exception set, if an item is not a tensor with strided storage.
 inline bool describe(const ExchangeTable& table, PyObject* tensor_type, PyObject* tensors,
                      Description& description) {
@@ -42,8 +51,8 @@ inline bool describe(const ExchangeTable& table, PyObject* tensor_type, PyObject
   description.addresses.reserve(count);
   description.layouts.reserve(count * 8);
   for (Py_ssize_t index = 0; index < count; ++index) {
-    // A step has just pushed all these objects out of the cache.
-    if (index + kAhead < count) __builtin_prefetch(PyList_GetItem(tensors, index + kAhead));
+    if (index + 2 * kAhead < count) __builtin_prefetch(PyList_GetItem(tensors, index + 2 * kAhead));
+    if (index + kAhead < count) prefetch_body(PyList_GetItem(tensors, index + kAhead), tensor_type);
     PyObject* tensor = PyList_GetItem(tensors, index);
     if (!PyObject_TypeCheck(tensor, reinterpret_cast<PyTypeObject*>(tensor_type))) {
       PyErr_SetString(PyExc_TypeError, "expected a tensor");

@@ -25,7 +25,20 @@ struct Scalar {
 #ifdef __CUDACC__
   static LW_INLINE Real real(Bits x) { return __uint_as_float(x); }
   static LW_INLINE Bits bits(Real x) { return __float_as_uint(x); }
+
+  static constexpr bool kHasFloat16 = true;
+  static LW_INLINE Real from_float16(Bits half) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<unsigned short>(half)));
+    return value;
+  }
+  static LW_INLINE Bits to_float16(Real value) {
+    unsigned short half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+    return half;
+  }
 #else
+  static constexpr bool kHasFloat16 = false;
   static LW_INLINE Real real(Bits x) { return same_bits<Real>(x); }
   static LW_INLINE Bits bits(Real x) { return same_bits<Bits>(x); }
 

@@ -74,6 +74,7 @@ PyObject* holds(PyObject*, PyObject* arguments) {
   const Py_ssize_t count = PyList_Size(values);
   if (PyList_Size(dicts) != count || PyList_Size(keys) != count) Py_RETURN_FALSE;
   for (Py_ssize_t index = 0; index < count; ++index) {
+    if (index + 16 < count) __builtin_prefetch(PyList_GetItem(dicts, index + 16));
     PyObject* found = PyDict_GetItem(PyList_GetItem(dicts, index), PyList_GetItem(keys, index));
     if (found != PyList_GetItem(values, index)) Py_RETURN_FALSE;
   }

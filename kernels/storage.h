@@ -10,12 +10,7 @@ namespace layerwise {
 LW_INLINE constexpr int byte_width(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
 template <class L>
-LW_INLINE typename L::Real from_float16(typename L::Bits half) {
-#ifdef __CUDACC__
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<unsigned short>(half)));
-  return value;
-#else
+LW_INLINE typename L::Real from_float16_by_hand(typename L::Bits half) {
   const auto magnitude = (half & 0x7fffu) << 13;
   const auto normal = magnitude + (112u << 23);  // the exponent biases are 127 and 15
   const auto inf_or_nan = magnitude | (255u << 23);
@@ -23,16 +18,10 @@ LW_INLINE typename L::Real from_float16(typename L::Bits half) {
   const auto subnormal = L::bits(L::real(normal + (1u << 23)) - 0x1p-14f);
   const auto finite = magnitude < (1u << 23) ? subnormal : normal;
   return L::real((magnitude < (31u << 23) ? finite : inf_or_nan) | (half & 0x8000u) << 16);
-#endif
 }
 
 template <class L>
-LW_INLINE typename L::Bits to_float16(typename L::Real value) {
-#ifdef __CUDACC__
-  unsigned short half;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
-  return half;
-#else
+LW_INLINE typename L::Bits to_float16_by_hand(typename L::Real value) {
   const auto magnitude = L::bits(value) & 0x7fffffffu;
   const auto normal = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1u)) >> 13;
   // The last place of 0.5f is that of a float16 subnormal, so the addition does the rounding.
@@ -41,7 +30,24 @@ LW_INLINE typename L::Bits to_float16(typename L::Real value) {
   half = magnitude < (143u << 23) ? half : 0x7c00u;
   half = magnitude <= (255u << 23) ? half : 0x7e00u;
   return half | (L::bits(value) >> 16 & 0x8000u);
-#endif
+}
+
+template <class L>
+LW_INLINE typename L::Real from_float16(typename L::Bits half) {
+  if constexpr (L::kHasFloat16) {
+    return L::from_float16(half);
+  } else {
+    return from_float16_by_hand<L>(half);
+  }
+}
+
+template <class L>
+LW_INLINE typename L::Bits to_float16(typename L::Real value) {
+  if constexpr (L::kHasFloat16) {
+    return L::to_float16(value);
+  } else {
+    return to_float16_by_hand<L>(value);
+  }
 }
 
 // Rounding a NaN with many bits set would carry into the sign and leave a zero.

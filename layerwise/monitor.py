@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 from ._engine import checks, options
 from ._engine.optimizer import behind_proxy, is_named, refuse_wrapped, reports_its_step
 from ._monitor.probes import Arguments, IdleProbe, OwnProbe, StockProbe
-from ._monitor.sample import Layer, Sample, metrics_of
+from ._monitor.sample import Sample
 from ._monitor.sinks import Sink, as_callable
+from ._monitor.table import Table
 
 _logger = logging.getLogger("layerwise")
 
@@ -163,20 +164,21 @@ class NormMonitor:
     def _drain(self, wait: bool) -> None:
         while self._pending and (wait or self._pending[0].has_arrived()):
             sample = self._pending.popleft()
-            layers, skipped = sample.layers()
+            table = sample.table()
             if self._process_group is not None:
-                layers = _gathered(layers, self._process_group)
-            self._note_nonfinite(sample.step, layers)
+                shares = [table] * dist.get_world_size(self._process_group)
+                dist.all_gather_object(shares, table, group=self._process_group)
+                table = Table.joined(shares)
+            self._note_nonfinite(sample.step, table)
+            metrics = table.metrics()
             try:
-                self._deliver(sample.step, metrics_of(layers, skipped))
+                self._deliver(sample.step, metrics)
             except Exception as error:  # a logger's bad day must not end a run
                 message = f"NormMonitor's sink failed, and a sample is lost: {error!r}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def _note_nonfinite(self, step: int, layers: dict[str, Layer]) -> None:
-        if self.first_nonfinite is not None:
-            return
-        if names := [name for name, layer in layers.items() if not layer.is_finite]:
+    def _note_nonfinite(self, step: int, table: Table) -> None:
+        if self.first_nonfinite is None and (names := table.nonfinite()):
             self.first_nonfinite = (step, names)
             if self._writes:
                 more = f" and {len(names) - 5} more" if len(names) > 5 else ""
@@ -201,12 +203,3 @@ def _innermost(optimizer: Any) -> tuple[Optimizer, dist.ProcessGroup | None]:
     refuse_wrapped(optimizer)
     checks.check_not_flattened(optimizer.param_groups)
     return optimizer, process_group
-
-
-def _gathered(layers: dict[str, Layer], process_group: dist.ProcessGroup) -> dict[str, Layer]:
-    shares: list[dict[str, Layer]] = [{}] * dist.get_world_size(process_group)
-    dist.all_gather_object(shares, layers, group=process_group)
-    everything: dict[str, Layer] = {}
-    for rank, share in enumerate(shares):  # pipeline stages may use the same names
-        everything |= {f"rank{rank}.{n}" if n in everything else n: v for n, v in share.items()}
-    return everything

@@ -25,7 +25,8 @@ class CpuExecutor(FusedExecutor):
 
     def __init__(self, family: Family, slots: Sequence[Slot], gradients: Sequence[Tensor]) -> None:
         super().__init__(family, slots, gradients, CHUNK_SIZE)
-        self._by_size = np.argsort(-self.table["size"], kind="stable").astype(np.int32)
+        # By chunks, so that small tensors keep the order in which they probably lie in memory.
+        self._by_size = np.argsort(-self.table["chunk_count"], kind="stable").astype(np.int32)
 
     def launch(
         self,

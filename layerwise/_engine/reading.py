@@ -12,19 +12,11 @@ from torch import Tensor
 from .._backends.interface import Pass, Sum, moved, takes_part
 from .engine import Outcome
 
-Floats = NDArray[np.float64]
-
-
-class Columns(NamedTuple):
-    """One entry for each tensor that took part."""
-
-    weight: Floats
-    gradient: Floats
-    update: Floats
-    ratio: Floats
-    lr: Floats
-    adapted: NDArray[np.bool_]
-    clips: NDArray[np.bool_]
+ROW = np.dtype(
+    [(name, np.float64) for name in ("weight", "gradient", "update", "ratio", "lr")]
+    + [(name, np.bool_) for name in ("adapted", "clips", "has_gradient")]
+)
+Rows = NDArray[np.void]
 
 
 class Reading:
@@ -49,25 +41,22 @@ class Reading:
         parts.append(outcome.skipped())
         self.packed = torch.cat([moved(p, parts[0].device).reshape(-1) for p in parts])
 
-    def unpack(self, packed: Floats) -> tuple[Columns, bool]:
-        """The columns, and whether the step was skipped."""
+    def unpack(self, packed: NDArray[np.float64]) -> tuple[Rows, bool]:
+        """A `ROW` for each of `param_ids`, and whether the step was skipped."""
         count, groups = len(self.param_ids), self._groups
-        sums, ratios, rest = np.split(packed, np.cumsum([count * len(Pass) * len(Sum), count]))
+        end = count * len(Pass) * len(Sum)
+        sums, ratios, rest = packed[:end], packed[end : end + count], packed[end + count :]
         norms = np.sqrt(sums.reshape(count, len(Pass), len(Sum)))
         first = norms[np.arange(count), np.array(self._first_pass, np.intp)[groups]]
         tensor_rates = iter(rest)
         rates = np.array([next(tensor_rates) if lr is None else lr for lr in self._rates])
-        adapted = np.array([trust.ratio_pass is not None for trust in self._trusts], bool)[groups]
-        columns = Columns(
-            weight=first[:, Sum.WEIGHT],
-            gradient=first[:, Sum.GRADIENT],
-            update=norms[:, Pass.APPLY, Sum.RESULT],
-            ratio=np.where(adapted, ratios, 1.0),
-            lr=rates[groups],
-            adapted=adapted,
-            clips=adapted & np.array([trust.clip for trust in self._trusts], bool)[groups],
-        )
-        return columns, bool(rest[-1])
+        rows = np.ones(count, ROW)
+        rows["weight"], rows["gradient"] = first[:, Sum.WEIGHT], first[:, Sum.GRADIENT]
+        rows["update"], rows["lr"] = norms[:, Pass.APPLY, Sum.RESULT], rates[groups]
+        rows["adapted"] = np.array([t.ratio_pass is not None for t in self._trusts])[groups]
+        rows["clips"] = rows["adapted"] & np.array([t.clip for t in self._trusts], bool)[groups]
+        rows["ratio"] = np.where(rows["adapted"], ratios, 1.0)
+        return rows, bool(rest[-1])
 
 
 class Readings(NamedTuple):

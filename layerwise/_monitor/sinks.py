@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
@@ -45,7 +45,9 @@ class _JsonLines:
         self._append("")  # a path that cannot be written is refused now, not hours into a run
 
     def __call__(self, step: int, metrics: dict[str, float]) -> None:
-        values = {k: v if math.isfinite(v) else str(v) for k, v in metrics.items()}
+        values: Mapping[str, float | str] = metrics
+        if not math.isfinite(sum(metrics.values())):
+            values = {k: v if math.isfinite(v) else str(v) for k, v in metrics.items()}
         self._append(json.dumps({"step": step, **values}, allow_nan=False) + "\n")
 
     def _append(self, text: str) -> None:
