@@ -11,7 +11,7 @@ import torch
 import layerwise
 from layerwise import LAMB, LARC, LARS, AdamW
 from layerwise._backends import cuda, layout
-from layerwise._engine import plan
+from layerwise._engine import assumptions
 
 from . import oracle
 from .cases import (
@@ -151,7 +151,7 @@ EDITS = {
 def test_tensors_replaced_between_steps(case, edit, native_checks, fused, monkeypatch):
     if not native_checks:
         monkeypatch.setattr(layout, "native", None)
-        monkeypatch.setattr(plan, "native", None)
+        monkeypatch.setattr(assumptions, "native", None)
     params = make_params([(6, 6), (4, 4)], fused.device)
     optimizer, follower = case.follow(params, fused)
     train(optimizer, follower, steps=2)

@@ -11,7 +11,8 @@ from torch import Tensor
 from .._backends.interface import Controls, Family, Pass, Rule, Sum, moved, takes_part
 from . import sharding
 from .options import StepOptions
-from .plan import Plan, State
+from .plan import Plan
+from .state import State
 from .work import Work
 
 ALL_PASSES = tuple(Pass)

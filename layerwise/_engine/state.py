@@ -5,7 +5,7 @@ Anything may have been loaded into or assigned to `optimizer.state`, so nothing 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from . import sharding
 from .checks import ParameterError, check_companion
 
 ParamState = dict[str, Any]
+State = MutableMapping[Tensor, Any]
 
 MOMENT_KEYS = {Family.SGD: ("momentum_buffer",), Family.ADAM: ("exp_avg", "exp_avg_sq")}
 REMAINDER_KEY = "weight_remainder"
