@@ -35,6 +35,22 @@ LW_INLINE void set_lane(Pack& pack, Dtype dtype, int lane, unsigned value) {
   }
 }
 
+LW_INLINE void unpack(const Pack& pack, Dtype dtype, int stream, Element<Scalar>* elements) {
+  LW_UNROLL
+  for (int lane = 0; lane < kPackSize; ++lane) {
+    elements[lane].stored[stream] = lane_of(pack, dtype, lane);
+  }
+}
+
+LW_INLINE Pack repack(const Element<Scalar>* elements, Dtype dtype, int stream) {
+  Pack pack = {};
+  LW_UNROLL
+  for (int lane = 0; lane < kPackSize; ++lane) {
+    set_lane(pack, dtype, lane, elements[lane].stored[stream]);
+  }
+  return pack;
+}
+
 // Pointers read from a table are generic, and a generic access costs an address-space check.
 LW_INLINE char* element_address(char* base, Dtype dtype, Index index) {
   char* address = base + index * byte_width(dtype);
@@ -120,27 +136,23 @@ struct ChunkWalk {
   template <bool regular>
   static LW_INLINE void finish(const Job& job, Format format, Index index, int count,
                                const Packs& loaded, Squares<Scalar>& squares) {
-    Packs results = {};
+    // All unpacked first and repacked last, so that no value is held in both forms at once.
+    Element<Scalar> elements[kPackSize];
+    LW_UNROLL
+    for (int stream = 0; stream < kStreamCount; ++stream) {
+      unpack(loaded.of[stream], format.dtype[stream], stream, elements);
+    }
     LW_UNROLL
     for (int lane = 0; lane < kPackSize; ++lane) {
       if (!regular && lane >= count) break;
-      Element<Scalar> element;
-      LW_UNROLL
-      for (int stream = 0; stream < kStreamCount; ++stream) {
-        element.stored[stream] = lane_of(loaded.of[stream], format.dtype[stream], lane);
-      }
-      transform<family, stage>(job.coefficients, format, element, squares);
-      LW_UNROLL
-      for (int stream = 0; stream < kStreamCount; ++stream) {
-        set_lane(results.of[stream], format.dtype[stream], lane, element.stored[stream]);
-      }
+      transform<family, stage>(job.coefficients, format, elements[lane], squares);
     }
     LW_UNROLL
     for (int stream = 0; stream < kStreamCount; ++stream) {
       const Dtype dtype = format.dtype[stream];
       if (!writes(family, stage, stream) || dtype == Dtype::kAbsent) continue;
       char* address = element_address(job.data[stream], dtype, index);
-      store_pack<regular>(address, dtype, count, results.of[stream]);
+      store_pack<regular>(address, dtype, count, repack(elements, dtype, stream));
     }
   }
 
