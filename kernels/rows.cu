@@ -61,7 +61,8 @@ struct WarpWorker {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+// Left to choose its own occupancy, the compiler spills registers to raise it.
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
     layerwise_rows(const __grid_constant__ RowLaunch launch) {
   const Index position = (static_cast<Index>(blockIdx.x) * THREADS + threadIdx.x) / kWarpSize;
   if (position >= launch.count) return;
