@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import platform
 import re
 import sys
@@ -27,6 +28,7 @@ SUITES = {
         features.monitor,
         features.rowwise,
         features.backward,
+        features.replanning,
         tuning.tuning,
     )
 }
@@ -83,6 +85,7 @@ def table(rows: list[Row]) -> str:
 
 def main() -> None:
     args = parse_arguments()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or each memory reading logs two lines
     torch.manual_seed(0)
     args.out.mkdir(parents=True, exist_ok=True)
     header = {"machine": machine(args.device), "rounds": args.rounds}

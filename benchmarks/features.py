@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,7 @@ import layerwise
 
 from . import measure
 from .contenders import ADAM, OURS
-from .models import make_params, resnet50
+from .models import make_params, resnet50, small_tensors
 from .steps import Row
 
 
@@ -131,6 +132,21 @@ def backward(args: Namespace) -> Iterator[Row]:
             "peak_mb": measure.peak_bytes(step, args.device) / 1e6,
             "ms": measure.interleave({"step": step}, args.device, args.rounds)["step"].ms,
         }
+
+
+def replanning(args: Namespace) -> Iterator[Row]:
+    """LAMB on 1,000 small tensors, when a different one has no gradient at each step."""
+    params = make_params(small_tensors(), args.device)
+    steady, changing = (layerwise.LAMB(params, **ADAM) for _ in range(2))
+    turns = itertools.cycle(params)
+
+    def step_without_one() -> None:
+        param = next(turns)
+        gradient, param.grad = param.grad, None
+        changing.step()
+        param.grad = gradient
+
+    yield from _against_first({"steady": steady.step, "changing": step_without_one}, args)
 
 
 def _train(model: nn.Module, optimizer: torch.optim.Optimizer, inputs: torch.Tensor) -> None:

@@ -45,14 +45,18 @@ def _race(
 
 def compare(args: Namespace) -> Iterator[Row]:
     """Every contender, on each model and dtype."""
-    field = {**OURS, **BASELINES, **(contenders.peers(args.device) if args.peers else {})}
+    peers = contenders.peers(args.device) if args.peers else {}
     for model in args.models:
         for dtype in args.dtypes:
             # Compiling a graph of 1,000 tensors takes far too long.
             compiles = args.compile and dtype == "float32" and model != "small"
-            entrants = {**field, **(contenders.COMPILED if compiles else {})}
-            for row in _race(entrants, MODELS[model](), getattr(torch, dtype), args):
-                yield {"model": model, "dtype": dtype, **row}
+            field = OURS | BASELINES | peers | (contenders.COMPILED if compiles else {})
+            rows = list(_race(field, MODELS[model](), getattr(torch, dtype), args))
+            times = {row["optimizer"]: row["ms"] for row in rows}
+            for name, row in zip(field, rows, strict=True):
+                eager = [times[n] for n in peers if peers[n].baseline == field[name].baseline]
+                speed_up = min(eager) / row["ms"] if eager and name in OURS else None
+                yield {"model": model, "dtype": dtype, **row, "speed_up_over_eager": speed_up}
 
 
 def scaling(args: Namespace) -> Iterator[Row]:

@@ -6,6 +6,7 @@
 
 #include <cstring>
 #include <new>
+#include <utility>
 
 #include "cpu.h"
 #include "describe.h"
@@ -73,9 +74,18 @@ PyObject* holds(PyObject*, PyObject* arguments) {
   }
   const Py_ssize_t count = PyList_Size(values);
   if (PyList_Size(dicts) != count || PyList_Size(keys) != count) Py_RETURN_FALSE;
+  PyObject* previous = nullptr;
+  Py_ssize_t position = 0;
   for (Py_ssize_t index = 0; index < count; ++index) {
     if (index + 16 < count) __builtin_prefetch(PyList_GetItem(dicts, index + 16));
-    PyObject* found = PyDict_GetItem(PyList_GetItem(dicts, index), PyList_GetItem(keys, index));
+    PyObject* dict = PyList_GetItem(dicts, index);
+    if (!PyDict_Check(dict)) Py_RETURN_FALSE;
+    if (dict != std::exchange(previous, dict)) position = 0;
+    // Keys mostly come in their dict's own order, and hashing a tensor is a call into Python.
+    PyObject *key = PyList_GetItem(keys, index), *next_key, *found;
+    if (!PyDict_Next(dict, &position, &next_key, &found) || next_key != key) {
+      found = PyDict_GetItem(dict, key);
+    }
     if (found != PyList_GetItem(values, index)) Py_RETURN_FALSE;
   }
   Py_RETURN_TRUE;

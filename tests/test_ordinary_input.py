@@ -161,6 +161,23 @@ def test_tensors_replaced_between_steps(case, edit, native_checks, fused, monkey
 
 
 @every_fused_case
+@pytest.mark.parametrize("swap", [False, True], ids=["reordered", "swapped"])
+def test_state_follows_its_key_and_not_its_position(case, swap, fused):
+    params = make_params([(6, 6), (6, 6)], fused.device)
+    twins = clone_params(params, torch.float64)
+    optimizers = case.make(params, backend="fused"), case.make(twins, backend="torch")
+    for step in range(4):
+        give_gradients(params, twins)
+        for optimizer, (first, second) in zip(optimizers, (params, twins), strict=True):
+            if step == 2:
+                states = [optimizer.state.pop(first), optimizer.state.pop(second)]
+                states = states if swap else states[::-1]
+                optimizer.state.update({second: states[0], first: states[1]})
+            optimizer.step()
+    torch.testing.assert_close(params, [twin.float() for twin in twins])
+
+
+@every_fused_case
 def test_a_step_counter_shared_by_all_parameters(case, backend):
     params = make_params(device=backend.device)
     optimizer, follower = case.follow(params, backend)

@@ -27,11 +27,12 @@ class Assumptions:
         self._operands = _operands(work)
         self._state = state
 
-        found: list[tuple[Any, Any, Any]] = []  # a mapping, a key, and what must be there
-        for param, entries in zip(work.params, adopted, strict=True):
-            if entries:
-                found.append((state, param, state[param]))
-                found += [(state[param], key, tensor) for key, tensor in entries.items()]
+        stateful = [pair for pair in zip(work.params, adopted, strict=True) if pair[1]]
+        # A mapping, a key, and what must be there. A mapping's own are together, and in its order.
+        found: list[tuple[Any, Any, Any]] = [(state, param, state[param]) for param, _ in stateful]
+        for param, entries in stateful:
+            own = state[param]
+            found += [(own, key, entries[key]) for key in own if key in entries]
         self._lookups = [[triple[part] for triple in found] for part in range(3)]
 
         buffers = (tensor for entries in adopted for tensor in entries.values())
