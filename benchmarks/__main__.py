@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import os
 import platform
@@ -98,6 +99,8 @@ def main() -> None:
         lines = ",\n".join(map(json.dumps, rows))  # a row to a line, for readable diffs
         text = f'{json.dumps(header)[:-1]},\n"rows": [\n{lines}\n]}}\n'
         (args.out / f"{args.device.type}-{name}.json").write_text(text)
+        torch.compiler.reset()  # its caches hold gigabytes of state
+        gc.collect()
 
 
 if __name__ == "__main__":

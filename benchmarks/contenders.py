@@ -83,22 +83,24 @@ class _Compiled:
         self.moments = [(torch.zeros_like(p), torch.zeros_like(p)) for p in params]
         self.count = torch.zeros((), device=params[0].device)
 
-        def loop(gradients: list[Tensor]) -> None:
-            self.count += 1
+        def loop(gradients: list[Tensor], *corrections: Tensor) -> None:
             for param, gradient, moments in zip(params, gradients, self.moments, strict=True):
-                update(param, gradient, *moments, self.count)
+                update(param, gradient, *moments, *corrections)
 
         self.loop = torch.compile(loop, dynamic=False)
 
     @torch.no_grad()
     def step(self) -> None:
-        self.loop([param.grad for param in self.params])
+        # Out here, or the compiler takes the powers again for every element.
+        self.count += 1
+        corrections = (1 / (1 - beta**self.count) for beta in (0.9, 0.999))
+        self.loop([param.grad for param in self.params], *corrections)
 
 
-def _plain_lamb(w: Tensor, g: Tensor, m: Tensor, v: Tensor, t: Tensor) -> None:
-    m.lerp_(g, 0.1)
-    v.lerp_(g * g, 0.001)
-    u = m / (1 - 0.9**t) / ((v / (1 - 0.999**t)).sqrt() + 1e-6) + 0.01 * w
+def _plain_lamb(w: Tensor, g: Tensor, m: Tensor, v: Tensor, c1: Tensor, c2: Tensor) -> None:
+    m.mul_(0.9).add_(0.1 * g)
+    v.mul_(0.999).add_(0.001 * g * g)
+    u = m * c1 / ((v * c2).sqrt() + 1e-6) + 0.01 * w
     w -= LR * w.norm() / u.norm() * u
 
 

@@ -22,6 +22,9 @@ namespace {
 
 struct Avx2 : EightLanes {
   static LW_INLINE Real sqrt(Real x) { return _mm256_sqrt_ps(x); }
+  static LW_INLINE Real clamp(Real x, float limit) {
+    return _mm256_min_ps(_mm256_max_ps(x, _mm256_set1_ps(-limit)), _mm256_set1_ps(limit));
+  }
   static LW_INLINE Real multiply_add(Real a, Real b, Real c) { return _mm256_fmadd_ps(a, b, c); }
   static LW_INLINE Real multiply_add(float a, Real b, Real c) {
     return multiply_add(_mm256_set1_ps(a), b, c);

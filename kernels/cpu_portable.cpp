@@ -14,6 +14,10 @@ struct Portable : EightLanes {
     return x;
   }
 
+  static LW_INLINE Real clamp(Real x, float limit) {
+    return x < -limit ? -limit : (x > limit ? limit : x);
+  }
+
   template <class Factor>
   static LW_INLINE Real multiply_add(Factor a, Real b, Real c) {
     return a * b + c;

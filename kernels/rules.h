@@ -176,8 +176,7 @@ LW_INLINE typename L::Real direction(const Coefficients& c, typename L::Real wei
   }
   const auto root = L::sqrt(second + c.eps_inside) + c.eps_outside;
   // An infinite weight, as in a mask, must stay as it is and not meet its own decay.
-  const auto above_lowest = weight < -kLargestFloat ? -kLargestFloat : weight;
-  const auto finite = above_lowest > kLargestFloat ? kLargestFloat : above_lowest;
+  const auto finite = L::clamp(weight, kLargestFloat);
   return L::multiply_add(c.decoupled_decay, finite, c.moment_factor * first / root);
 }
 
