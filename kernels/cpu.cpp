@@ -8,6 +8,10 @@
 
 #include <algorithm>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include "job.h"
 
 namespace layerwise {
@@ -161,8 +165,12 @@ void step_on_cpu(const CpuLaunch& launch) { CpuStep(launch).run(); }
 
 Walk choose_walk([[maybe_unused]] bool portable) {
 #ifdef __x86_64__
-  if (!portable && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    return walk_avx2;
+  static const bool has_avx2 = [] {
+    unsigned a, b, c, d;  // older compilers have no name for F16C in __builtin_cpu_supports
+    const bool has_f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  }();
+  if (has_avx2 && !portable) return walk_avx2;
 #endif
   return walk_portable;
 }

@@ -11,7 +11,7 @@ struct CpuLaunch {
   Step step;
   const Rule* rules;
   void* const* gradients;
-  const int* by_size;  // tensor indices, largest first
+  const int* by_size;  // tensor indices, those with the most chunks first
   int chunk_size;
   int threads;
   Family family;

@@ -1,4 +1,4 @@
-// The CPU loops for x86-64 processors with AVX2, and so with FMA and F16C.
+// The CPU loops for x86-64 processors with AVX2, FMA and F16C.
 
 #ifdef __x86_64__
 
@@ -23,7 +23,8 @@ namespace {
 struct Avx2 : EightLanes {
   static LW_INLINE Real sqrt(Real x) { return _mm256_sqrt_ps(x); }
   static LW_INLINE Real clamp(Real x, float limit) {
-    return _mm256_min_ps(_mm256_max_ps(x, _mm256_set1_ps(-limit)), _mm256_set1_ps(limit));
+    // Given a NaN, each of these returns its second operand.
+    return _mm256_min_ps(_mm256_set1_ps(limit), _mm256_max_ps(_mm256_set1_ps(-limit), x));
   }
   static LW_INLINE Real multiply_add(Real a, Real b, Real c) { return _mm256_fmadd_ps(a, b, c); }
   static LW_INLINE Real multiply_add(float a, Real b, Real c) {

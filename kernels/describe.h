@@ -35,8 +35,8 @@ struct Description {
 };
 
 // A step pushes all these objects out of the cache, so misses take most of the time here. The first
-// field of a tensor object points to its C++ body. Were that to change, a prefetch is still
-// harmless.
+// field of a tensor object points to its C++ body. Were it to hold anything else, it is only
+// prefetched, and so cannot fault.
 inline void prefetch_body(PyObject* tensor, PyObject* tensor_type) {
   if (!PyObject_TypeCheck(tensor, reinterpret_cast<PyTypeObject*>(tensor_type))) return;
   const char* body = *reinterpret_cast<char**>(tensor + 1);

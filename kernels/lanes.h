@@ -20,8 +20,10 @@ struct Scalar {
   using Bits = unsigned;
 
   static LW_INLINE Real sqrt(Real x) { return sqrtf(x); }
-  // To within `limit` of zero. A NaN may come out as anything.
-  static LW_INLINE Real clamp(Real x, float limit) { return fminf(fmaxf(x, -limit), limit); }
+  // To within `limit` of zero. Unlike fmin and fmax, this keeps a NaN.
+  static LW_INLINE Real clamp(Real x, float limit) {
+    return x < -limit ? -limit : (x > limit ? limit : x);
+  }
   // Spelled out, because a compiler left to itself fuses differently in different loops.
   static LW_INLINE Real multiply_add(Real a, Real b, Real c) { return fmaf(a, b, c); }
 #ifdef __CUDACC__

@@ -61,7 +61,7 @@ struct WarpWorker {
   }
 };
 
-// Left to choose its own occupancy, the compiler spills registers to raise it.
+// Two blocks to a multiprocessor: left to choose, the compiler spills registers to fit in a third.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     layerwise_rows(const __grid_constant__ RowLaunch launch) {
   const Index position = (static_cast<Index>(blockIdx.x) * THREADS + threadIdx.x) / kWarpSize;

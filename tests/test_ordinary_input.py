@@ -10,7 +10,7 @@ import torch
 
 import layerwise
 from layerwise import LAMB, LARC, LARS, AdamW
-from layerwise._backends import cuda, layout
+from layerwise._backends import cpu, cuda, layout
 from layerwise._engine import assumptions
 
 from . import oracle
@@ -100,6 +100,19 @@ def test_infinite_weights_stay_as_in_torch(cls, decay, backend):
     ).step()
     cls(twins, weight_decay=decay).step()
     torch.testing.assert_close(params, twins)
+
+
+@pytest.mark.parametrize("portable", [False, True], ids=["best", "portable"])
+@pytest.mark.parametrize("position", [2, 17], ids=["vector", "tail"])
+@pytest.mark.parametrize(("value", "gradient"), [(torch.nan, 0.0), (torch.inf, 1.0)])
+def test_a_nonfinite_weight_shows_in_its_whole_layer(
+    value, gradient, position, portable, backend, monkeypatch
+):
+    monkeypatch.setattr(cpu, "PORTABLE", portable)
+    weight = torch.ones(19, device=backend.device)
+    weight[position], weight.grad = value, torch.full_like(weight, gradient)
+    LAMB([weight], weight_decay=0, backend=backend.option).step()
+    assert not weight.isfinite().any()
 
 
 @every_fused_case

@@ -33,7 +33,8 @@ CASES = {
 
 def sparse(rows, values, table):
     indices = torch.tensor([rows], dtype=torch.int64, device=table.device)
-    return torch.sparse_coo_tensor(indices, values.to(table), table.shape, check_invariants=False)
+    with torch.sparse.check_sparse_tensor_invariants(False):  # as an argument, torch 2.11 warns
+        return torch.sparse_coo_tensor(indices, values.to(table), table.shape)
 
 
 def random_gradient(table, rows, scale=1.0):

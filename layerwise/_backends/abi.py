@@ -164,7 +164,7 @@ def rule_fields(rule: Rule, lr_pointer: int) -> tuple[float, ...]:
         min(trust.coefficient, _FLOAT32_MAX),
         trust.eps,
         trust.bounds[0],
-        min(trust.bounds[1], _FLOAT32_MAX),
+        trust.bounds[1] if trust.bounds[1] <= _FLOAT32_MAX else math.inf,
         trust.measure,
         rule.decay,
         rule.eps_placement,

@@ -76,13 +76,10 @@ def _trial(
     ]
     gradients = [random(size, dtype) for size, dtype in shapes]
     if rowwise:
-        rows = torch.tensor([[2, 0, 2]], device=device)
-        gradients = [
-            torch.sparse_coo_tensor(
-                rows, values, values.shape, device=device, check_invariants=False
-            )
-            for values in gradients
-        ]
+        # As an embedding makes them. In some versions of torch the sparse constructor warns.
+        rows = torch.tensor([2, 0, 2], device=device)
+        as_rows = torch.ops.aten.embedding_sparse_backward
+        gradients = [as_rows(values, rows, len(values), -1, False) for values in gradients]
     executor = make(family, slots, gradients)
     clip = None if family is Family.RESCALE_UPDATE else 1.0
     for controls in (Controls(), Controls(max_grad_norm=clip)):
