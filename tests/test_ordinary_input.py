@@ -319,7 +319,7 @@ def huge_zeros(tail):
     libc = ctypes.CDLL(None)
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
     libc.mmap.restype = ctypes.c_void_p
-    descriptor = os.memfd_create("zeros")
+    descriptor = libc.memfd_create(b"zeros", 0)  # conda's Python lacks os.memfd_create
     os.ftruncate(descriptor, block)
     for address in range(tensor.data_ptr(), tensor.data_ptr() + zero_bytes, block):
         flags = mmap.MAP_SHARED | 0x10  # FIXED
