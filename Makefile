@@ -7,9 +7,11 @@ BUILD_INPUTS := pyproject.toml setup.cfg setup.py $(wildcard kernels/*)
 demo: .venv/installed-demo
 	$(BIN)/python examples/digits.py
 
+# OpenMP threads that spin while they wait would starve the other worker.
+test: export OMP_WAIT_POLICY = passive
 test: .venv/installed-dev
 	$(BIN)/python -c "import layerwise._native"
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
