@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from ._diagnosis import diagnosis
-from ._report.log import LogError, read_log
-from ._report.summary import headline, summarise
-from ._report.text import escaped
+from ._monitor.report.log import LogError, read_log
+from ._monitor.report.summary import headline, summarise
+from ._monitor.report.text import escaped
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -70,7 +70,7 @@ def _report(log: Path, picture: Path | None, top: int) -> None:
     if picture is None:
         return
     try:
-        from ._report.plot import save_plot
+        from ._monitor.report.plot import save_plot
     except ImportError as error:
         _fail(
             f"--plot needs matplotlib ({error}). "

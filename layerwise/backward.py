@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from ._engine import checks, sharding, takeover
 from ._engine.engine import Engine
 from ._engine.optimizer import EngineOptimizer, behind_proxy, refuse_wrapped, reports_its_step
-from ._engine.options import Group
+from ._options import Group
 from .scaler import LossScaler
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from ._engine import checks, options
+from . import _options as options
+from ._engine import checks
 
 
 def param_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from . import _options as options
 from ._backends.interface import Decay, Family, Measure, Rule, Trust
-from ._engine import foreign, options
+from ._checkpoint import foreign
 from ._engine.optimizer import RuleOptimizer
-from ._engine.options import Backend, Group, StepOptions
 from ._engine.rules import adam_rule, is_adapted
+from ._options import Backend, Group, StepOptions
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -12,16 +12,19 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
+from . import _options as options
 from ._backends.interface import Controls, Decay, Measure, Rule, Trust
-from ._engine import checkpoint, options, takeover, wrapped_checkpoint
+from ._checkpoint import state_dicts, wrapped
+from ._checkpoint.torch_optimizers import guard_checkpoints
+from ._engine import takeover
 from ._engine.checks import check_members, check_not_flattened
 from ._engine.delegate import DelegatedStep, Workspace, is_familiar
 from ._engine.engine import Engine, Outcome
 from ._engine.optimizer import EngineOptimizer, evaluate
-from ._engine.options import Backend, Group, StepOptions
 from ._engine.reading import Reading, Readings
 from ._engine.rules import is_adapted
 from ._engine.work import Work
+from ._options import Backend, Group, StepOptions
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -134,8 +137,8 @@ class LARC(EngineOptimizer):
         self._workspace = Workspace()
         self._delegated: tuple[Reading | None, Outcome | None] | None = None  # gradients, update
         self._handed_back: object = None  # the state that the optimizer last stepped itself on
-        if self._takeover:
-            takeover.guard_checkpoints(self.optim, self._takeover.family)
+        if self._takeover and not isinstance(self.optim, EngineOptimizer):
+            guard_checkpoints(self.optim, *self._takeover)
 
     # Loading replaces these objects, so the wrapper must not keep references of its own.
 
@@ -283,18 +286,18 @@ class LARC(EngineOptimizer):
         """The wrapped optimizer's checkpoint, with the options of LARC in its groups."""
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
-        state_dict = wrapped_checkpoint.save(self.optim)
+        state_dict = wrapped.save(self.optim)
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state_dict = post_hook(self, state_dict) or state_dict
         return state_dict
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads a checkpoint of the optimizer, wrapped or bare, or raises and changes nothing."""
-        checkpoint.check_type(state_dict)
+        state_dicts.check_type(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = dict(state_dict)
             state_dict = pre_hook(self, state_dict) or state_dict
-        wrapped_checkpoint.load(self.optim, state_dict, self._check_group)
+        wrapped.load(self.optim, state_dict, self._check_group)
         self._engine.forget()
         self._outcome = None
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Literal
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from . import _options as options
 from ._backends.interface import Family, Measure, Rule, Trust
-from ._engine import foreign, options
+from ._checkpoint import foreign
 from ._engine.optimizer import RuleOptimizer
-from ._engine.options import Backend, Group, StepOptions
 from ._engine.rules import is_adapted, momentum_rule
+from ._options import Backend, Group, StepOptions
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from ._engine import checks, options
+from . import _options as options
+from ._engine import checks
 from ._engine.optimizer import behind_proxy, is_named, refuse_wrapped, reports_its_step
 from ._monitor.probes import Arguments, IdleProbe, OwnProbe, StockProbe
 from ._monitor.sample import Sample

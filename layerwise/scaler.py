@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from . import _options as options
 from ._backends.interface import Controls, moved
-from ._engine import options, sharding
+from ._engine import sharding
 from ._engine.engine import Engine
 from ._engine.optimizer import behind_proxy, reports_its_step
-from ._engine.options import StepOptions
 from ._engine.work import Work
+from ._options import StepOptions
 
 Outputs = TypeVar("Outputs", bound=Tensor | Iterable[Any])
 

@@ -1,31 +1,15 @@
 import zlib
-from typing import NamedTuple
 
 import pytest
 import torch
 
 from layerwise._backends import selection
 from layerwise._backends.cuda import CudaBackend, Tuning
-
-from .emulator import emulated_backend
+from tests.support.backends import BACKENDS
+from tests.support.emulator import emulated_backend
 
 HAS_GPU = torch.cuda.is_available()
 CARD = [pytest.param("cuda", marks=pytest.mark.gpu)] if HAS_GPU else []
-
-
-class Backend(NamedTuple):
-    name: str
-    option: str  # what to pass as backend=
-    device: str
-    executor: str  # what backends_in_use must say
-
-
-BACKENDS = {
-    "torch": Backend("torch", "torch", "cpu", "torch"),
-    "cpu": Backend("cpu", "fused", "cpu", "cpu"),
-    "emulated": Backend("emulated", "fused", "cpu", "cuda"),
-    "cuda": Backend("cuda", "fused", "cuda", "cuda"),
-}
 
 
 def pytest_collection_modifyitems(items):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._backends import layout
 from .._backends.interface import Family, Measure, Rule
-from .options import Group
+from .._options import Group
 from .work import Work, label
 
 FLATTENED = (

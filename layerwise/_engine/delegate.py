@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .. import _options as options
 from .._backends.interface import Controls, Family, Measure, Rule, Trust
 from .._backends.precision import REMAINDER_DTYPES
-from . import options
+from .._options import Group, StepOptions
 from .engine import Engine, Outcome
 from .optimizer import EngineOptimizer, evaluate
-from .options import Group, StepOptions
 from .reading import Reading
 from .rules import is_rowwise
 from .takeover import mark_stepped

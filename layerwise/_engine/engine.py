@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._backends.interface import Controls, Family, Pass, Rule, Sum, moved, takes_part
+from .._options import StepOptions
 from . import sharding
-from .options import StepOptions
 from .plan import Plan
 from .state import State
 from .work import Work

@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT, StateDict
 
+from .. import _options as options
 from .._backends.interface import Controls, Family, Rule
-from . import checkpoint, options
+from .._checkpoint import state_dicts
+from .._options import Group, StepOptions
 from .checks import check_members, check_not_flattened
 from .engine import Engine, Outcome
-from .options import Group, StepOptions
 from .reading import Reading, Readings
 from .work import Work
 
@@ -178,7 +179,7 @@ class RuleOptimizer(EngineOptimizer):
         defaults = {
             **defaults,
             "layerwise_rule": self._algorithm,
-            "layerwise_format": checkpoint.FORMAT,
+            "layerwise_format": state_dicts.FORMAT,
         }
         self._check_group(defaults, defaults)
         super().__init__(params, defaults)
@@ -225,17 +226,17 @@ class RuleOptimizer(EngineOptimizer):
         return engine.step(work, self.state, self._options, controls)
 
     def _watch_checkpoints(self) -> None:
-        checkpoint.export_on_save(self, self._family)
+        state_dicts.export_on_save(self, self._family)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads a checkpoint of this algorithm, or raises and changes nothing."""
 
         def import_group(saved: Group, current: Group) -> None:
             self._import_group(saved)
-            checkpoint.fill_missing(saved, current, self.defaults)
+            state_dicts.fill_missing(saved, current, self.defaults)
             self._check_group(saved, self.defaults)
 
-        checkpoint.load(
+        state_dicts.load(
             self, state_dict, super().load_state_dict, self._family, self._algorithm, import_group
         )
 

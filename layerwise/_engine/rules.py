@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from .. import _options as options
 from .._backends.interface import Decay, EpsPlacement, Rule, Trust
-from . import options
-from .options import Group
+from .._options import Group
 
 UNADAPTED = Trust()
 

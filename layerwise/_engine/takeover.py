@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -13,12 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import StateDict
 
 from .._backends.interface import Decay, Family, Rule
-from . import checkpoint, foreign
+from .._options import Group
 from .optimizer import RuleOptimizer
-from .options import Group
 from .rules import adam_rule, is_rowwise, momentum_rule
 from .state import REMAINDER_KEY, as_torch_expects
 
@@ -91,40 +87,3 @@ def hand_back(optimizer: Optimizer, family: Family) -> None:
                 on_device = group.get("fused") or group.get("capturable")
                 state["step"] = step.to(param.device) if on_device else step
             optimizer.state[param] = state
-
-
-def guard_checkpoints(optimizer: Optimizer, family: Family) -> None:
-    """Makes a torch optimizer save and load the kernels' state without loss."""
-    if isinstance(optimizer, RuleOptimizer) or "load_state_dict" in vars(optimizer):
-        return
-    checkpoint.export_on_save(optimizer, family)
-    # A weak reference, because a cycle would keep the state alive until a garbage collection.
-    vars(optimizer)["load_state_dict"] = partial(_load, weakref.ref(optimizer), family)
-
-
-def _load(reference: weakref.ref[Optimizer], family: Family, state_dict: StateDict) -> None:
-    optimizer = reference()
-    assert optimizer is not None
-
-    def import_group(saved: Group, current: Group) -> None:
-        foreign.refuse_unsupported(saved, supported=optimizer.defaults)
-        if family is Family.ADAM:
-            _import_variant(saved, type(optimizer))
-        checkpoint.fill_missing(saved, current, optimizer.defaults)
-        _TORCH_OPTIMIZERS[type(optimizer)].rule(saved)
-
-    algorithm = "sgd" if family is Family.SGD else "adamw"
-    base_load = partial(type(optimizer).load_state_dict, optimizer)
-    checkpoint.load(optimizer, state_dict, base_load, family, algorithm, import_group)
-
-
-def _import_variant(saved: Group, cls: type[Optimizer]) -> None:
-    foreign.import_adam_variant(saved)
-    foreign.require_bias_correction(saved)
-    if variant := saved.pop("variant", None):
-        if variant != "torch" and (variant != "l2" or cls is torch.optim.AdamW):
-            raise ValueError(
-                f"the checkpoint was trained with variant={variant!r}, which {cls.__name__} lacks: "
-                "load it into the optimizer that wrote it"
-            )
-        saved["decoupled_weight_decay"] = variant == "torch"

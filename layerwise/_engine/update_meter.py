@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import _options as options
 from .._backends import layout
 from .._backends.interface import Controls, Family, Rule, Trust
-from . import checks, options, sharding
+from .._options import Group, StepOptions
+from . import checks, sharding
 from .engine import Engine, Outcome
-from .options import Group, StepOptions
 from .work import Work
 
 

@@ -10,7 +10,7 @@ from operator import attrgetter, is_
 from torch import Tensor
 
 from .._backends.interface import Family, Rule
-from .options import Group
+from .._options import Group
 
 _gradient_of = attrgetter("grad")
 

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from .._backends.interface import Controls, Family, Rule, Trust
 from .._engine.engine import Engine
 from .._engine.optimizer import EngineOptimizer, grad_scaler_controls
-from .._engine.options import StepOptions
 from .._engine.reading import Reading, Readings
 from .._engine.update_meter import UpdateMeter
 from .._engine.work import Work
+from .._options import StepOptions
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from torch.optim.optimizer import ParamsT
 
+from .. import _options as options
 from .._backends.interface import Decay, EpsPlacement, Family, Rule
-from .._engine import foreign, options
+from .._checkpoint import foreign
 from .._engine.optimizer import RuleOptimizer
-from .._engine.options import Group, StepOptions
 from .._engine.rules import ADAM_VARIANTS, adam_rule
+from .._options import Group, StepOptions
 
 ONNXRUNTIME_L2 = "onnxruntime-l2"
 _VARIANTS = {**ADAM_VARIANTS, ONNXRUNTIME_L2: (Decay.COUPLED, EpsPlacement.BEFORE_CORRECTION)}

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .. import _options as options
 from .._backends.interface import Controls
 from .._backends.precision import REMAINDER_DTYPES, join_weight
-from .._engine import options, takeover
+from .._engine import takeover
 from .._engine.engine import Engine
-from .._engine.options import Group, StepOptions
 from .._engine.state import REMAINDER_KEY
 from .._engine.work import Work
+from .._options import Group, StepOptions
 
 
 @dataclass

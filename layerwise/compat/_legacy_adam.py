@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from .. import _options as options
 from .._backends.interface import Controls, Decay, EpsPlacement, Rule
-from .._engine import options
 from .._engine.engine import Engine
 from .._engine.optimizer import evaluate
-from .._engine.options import Group, StepOptions
 from .._engine.rules import adam_rule
 from .._engine.work import Work
+from .._options import Group, StepOptions
 from ._base import DropIn
 
 PerParameter = Iterable[Tensor | None] | Iterable[Iterable[Tensor | None]]

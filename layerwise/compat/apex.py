@@ -8,11 +8,12 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from .. import _options as options
 from .. import larc
 from .._backends.interface import Decay, Measure, Rule, Trust
-from .._engine import foreign, options
-from .._engine.options import Group, StepOptions
+from .._checkpoint import foreign
 from .._engine.rules import adam_rule, is_adapted
+from .._options import Group, StepOptions
 from ._base import DropIn, DropInAdam
 from ._fp16_optimizer import FP16_Optimizer
 from ._legacy_adam import LegacyFusedAdam

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from torch.optim.optimizer import ParamsT
 
-from .._engine.options import StepOptions
+from .._options import StepOptions
 from ._base import ONNXRUNTIME_L2, DropInAdam
 
 __all__ = ["AdamWMode", "FusedAdam"]

@@ -17,10 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import layerwise
 from layerwise import LARS, LossScaler, NormMonitor
 from layerwise._backends import selection
+from tests.support.cases import CASES, FUSED_CASES, Case, assert_identical, own
+from tests.support.emulator import emulated_backend
+from tests.support.logs import Log
 
-from ..cases import CASES, FUSED_CASES, Case, assert_identical, own
-from ..emulator import emulated_backend
-from ..test_monitor import Log
 from . import layouts
 from .layouts import LAYOUTS, backward, two_nets, whole
 

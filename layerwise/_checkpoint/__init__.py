@@ -1,0 +1,1 @@
+"""Saving and loading: our format, and those of other libraries."""

@@ -1,0 +1,73 @@
+"""Checkpoints of an optimizer inside LARC, which may be one that we know nothing about."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict
+
+from .._engine.checks import check_companion
+from .._engine.state import ParamState
+from .._options import Group
+from . import foreign, state_dicts
+
+# The state of torch's optimizers that is neither a scalar nor shaped like its parameter.
+_FACTORED_KEYS = ("row_var", "col_var")
+
+
+def save(optimizer: Optimizer) -> StateDict:
+    state_dict = optimizer.state_dict()
+    return (
+        state_dicts.with_plain_options(state_dict) if "param_groups" in state_dict else state_dict
+    )
+
+
+def load(optimizer: Optimizer, state_dict: StateDict, check_group: Callable[[Group], None]) -> None:
+    """Loads through the optimizer's own loader, and undoes that if the result does not fit."""
+    state, groups = optimizer.state, optimizer.param_groups
+    has_own_loader = "load_state_dict" in vars(optimizer) or (
+        type(optimizer).load_state_dict is not Optimizer.load_state_dict
+    )
+    try:
+        if has_own_loader:
+            optimizer.load_state_dict(state_dict)
+        else:
+            with optimizer.register_load_state_dict_pre_hook(_check):
+                optimizer.load_state_dict(state_dict)
+        for loaded, previous in zip(optimizer.param_groups, groups, strict=True):
+            state_dicts.fill_missing(loaded, previous, optimizer.defaults)
+            check_group(loaded)
+    except Exception:
+        if optimizer.state is not state:
+            optimizer.state = state
+        if optimizer.param_groups is not groups:
+            optimizer.param_groups = groups
+        raise
+
+
+def _check(optimizer: Optimizer, state_dict: StateDict) -> None:
+    algorithm = foreign.identify(optimizer.defaults)
+    state_dicts.check_fit(optimizer.param_groups, state_dict, algorithm)
+    is_torchs = type(optimizer).__module__.startswith("torch.optim")
+    # LBFGS keeps one flat history, and optimizers with a rank keep projected moments.
+    if algorithm != "lbfgs" and not any("rank" in group for group in optimizer.param_groups):
+        state_dicts.check_states(
+            optimizer.param_groups, state_dict, partial(_check_shapes, is_torchs)
+        )
+
+
+def _check_shapes(every_key: bool, param: Tensor, state: ParamState) -> None:
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.ndim and (every_key or key in foreign.STATE_KEYS):
+            shape = _factored_shape(key, param) if key in _FACTORED_KEYS else param.shape
+            check_companion(f"its {key}", value, param.new_empty((), device="meta").expand(shape))
+
+
+def _factored_shape(key: str, param: Tensor) -> list[int]:
+    shape = list(param.shape)
+    if len(shape) > 1:
+        shape[-1 if key == "row_var" else -2] = 1
+    return shape

@@ -1,0 +1,141 @@
+"""Reads options, and refuses bad ones by name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._backends.selection import BACKEND_CHOICES
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Group = dict[str, Any]
+Backend = Literal["auto", "fused", "torch"]
+
+
+def number(name: str, value: object) -> float:
+    if type(value) is float:
+        return value
+    if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
+        value = value.item()
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    return float(value)
+
+
+def non_negative(name: str, value: object) -> float:
+    result = number(name, value)
+    if not 0 <= result < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, not {result}")
+    return result
+
+
+def positive(name: str, value: object) -> float:
+    result = number(name, value)
+    if not result > 0:
+        raise ValueError(f"{name} must be greater than 0, not {result}")
+    return result
+
+
+def count(name: str, value: object, least: int) -> int:
+    if not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def pair(name: str, value: Any) -> tuple[float, float]:
+    try:
+        first, second = value
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a pair of numbers, not {value!r}") from None
+    return number(name, first), number(name, second)
+
+
+def betas(value: object) -> tuple[float, float]:
+    beta1, beta2 = pair("betas", value)
+    if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
+        raise ValueError(f"betas must both be at least 0 and less than 1, not {(beta1, beta2)}")
+    return beta1, beta2
+
+
+def learning_rate(value: object, *, may_sync: bool = False) -> float | Tensor:
+    """A tensor stays one, so that the kernel reads it. Checking it on a GPU would be a sync."""
+    if not isinstance(value, Tensor):
+        return non_negative("lr", value)
+    if value.numel() != 1:
+        raise ValueError(f"a tensor lr must have one element, not {value.numel()}")
+    if value.is_cpu or (may_sync and not value.is_meta):
+        non_negative("lr", value)
+    return value
+
+
+def refuse_unread_trust_coefficient(group: Group, defaults: Mapping[str, Any]) -> None:
+    if "trust_coefficient" in group and "trust_coefficient" not in defaults:
+        raise ValueError(
+            "nothing reads trust_coefficient in this optimizer's groups. Under LARC, the key is "
+            "larc_trust_coefficient"
+        )
+
+
+def unshare_learning_rates(groups: list[Group]) -> None:
+    """Schedulers fill a tensor lr in place, so no two groups may hold the same one."""
+    seen = set()
+    for group in groups:
+        lr = group.get("lr")
+        if isinstance(lr, Tensor):
+            if id(lr) in seen:
+                group["lr"] = lr.detach().clone()
+            seen.add(id(lr))
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    """The options that apply to a whole optimizer."""
+
+    max_grad_norm: float | None = None
+    skip_nonfinite: bool = False
+    fused_unscale: bool = False
+    process_group: ProcessGroup | None = None
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        limit = math.inf if self.max_grad_norm is None else self.max_grad_norm
+        limit = positive("max_grad_norm", limit)
+        object.__setattr__(self, "max_grad_norm", None if limit == math.inf else limit)
+        for name in ("skip_nonfinite", "fused_unscale"):
+            object.__setattr__(self, name, flag(name, getattr(self, name)))
+        choice("backend", self.backend, BACKEND_CHOICES)
+        group = self.process_group
+        if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
+            raise TypeError(f"process_group must be a torch ProcessGroup or None, not {group!r}")
+
+    def for_survey(self) -> StepOptions:
+        """A survey meets tensors that the step itself does not, which no kernel may take."""
+        return replace(self, backend="torch" if self.backend == "torch" else "auto")
+
+    def changed(self) -> list[str]:
+        """`name=value` for each option that is not at its default."""
+        items = vars(self).items()
+        return [f"{name}={value!r}" for name, value in items if value != getattr(StepOptions, name)]

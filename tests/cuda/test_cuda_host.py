@@ -1,0 +1,235 @@
+"""The host side of the CUDA backend: records, the queue, launches, graphs and the self-check."""
+
+import random
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from layerwise import LAMB
+from layerwise._backends import abi, cuda, interface
+from layerwise._backends.cuda import CudaBackend
+from layerwise._backends.gpu import problem
+from layerwise._backends.interface import Family, Measure, Pass, Rule, Trust, takes_part
+from layerwise._backends.rows import ROW_SUMS
+from layerwise._backends.schedule import schedule
+from layerwise._backends.sources import joined_source, kernel_folder
+from tests.support import oracle
+from tests.support.cases import (
+    assert_identical,
+    assert_unchanged,
+    clone_params,
+    every_fused_case,
+    give_gradients,
+    make_params,
+    snapshot,
+    train,
+)
+from tests.support.emulator import SMALL, EmulatedGpu, build, emulated_backend
+
+RECORDS = {
+    "Rule": abi.RULE,
+    "Tensor": abi.TENSOR,
+    "Step": abi.STEP,
+    "CpuLaunch": abi.CPU_LAUNCH,
+    "RowLaunch": abi.ROW_LAUNCH,
+    "CpuRowLaunch": abi.CPU_ROW_LAUNCH,
+    "Item": abi.ITEM,
+    "Launch": abi.cuda_launch(7),
+    "Upload": abi.cuda_upload(7),
+}
+
+
+def test_python_and_cpp_agree_on_every_record_and_enum():
+    def constant(name):
+        return "k" + name.title().replace("_", "")
+
+    claims = [
+        f"kFirstTensorCounter == {cuda._GLOBAL_COUNTERS}",
+        f"sizeof(Sums) == {8 * len(interface.Sum)}",
+        f"sizeof(RowSums) == {8 * ROW_SUMS}",
+    ]
+    for name, dtype in RECORDS.items():
+        claims.append(f"sizeof({name}) == {dtype.itemsize}")
+        for field, (field_type, offset) in dtype.fields.items():
+            claims.append(f"__builtin_offsetof({name}, {field}) == {offset}")
+            claims.append(f"sizeof({name}::{field}) == {field_type.itemsize}")
+            is_float = field_type.kind == "f"
+            claims.append(f"std::is_floating_point_v<decltype({name}::{field})> == {is_float:d}")
+    for enum in (Family, Pass, Measure, interface.Decay, interface.EpsPlacement):
+        claims += [f"int({enum.__name__}::{constant(m.name)}) == {m.value}" for m in enum]
+    claims += [f"{constant(stream)} == {index}" for index, stream in enumerate(abi.STREAMS)]
+    for dtype, code in abi.DTYPE_CODES.items():
+        name = str(dtype or "absent").removeprefix("torch.")
+        claims.append(f"int(Dtype::{constant(name)}) == {code}")
+
+    source = (
+        '#include <type_traits>\n#include "cuda_words.h"\n#include "step.cu"\n#include "cpu.h"\n'
+    )
+    source += "namespace layerwise {" + "".join(f"static_assert({c});\n" for c in claims) + "}"
+    source += f"/* {joined_source('step.cu')}{joined_source('cpu.h')} */"  # so that edits rebuild
+    defines = [f"-D{key}={value}" for key, value in SMALL.defines(Family.SGD, 7).items()]
+    assert build(source, f"-I{kernel_folder()}", *defines).exists()
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_every_item_comes_after_all_that_it_waits_for(seed):
+    rng = random.Random(seed)
+    rules = [Rule(1.0, trust=Trust(rng.choice(list(Measure)))) for _ in range(3)]
+    guarded = rng.random() < 0.5
+    passes = rng.choice([tuple(Pass), tuple(Pass), tuple(Pass)[1:], *[(p,) for p in Pass]])
+    agenda = tuple(tuple(p for p in passes if takes_part(rule, p, guarded)) for rule in rules)
+    table = np.zeros(rng.randint(1, 12), abi.TENSOR)
+    table["chunk_count"] = [rng.choice((1, 1, 2, 9)) for _ in table]
+    table["first_chunk"] = np.cumsum(table["chunk_count"]) - table["chunk_count"]
+    table["group"] = [rng.randrange(3) for _ in table]
+
+    items = schedule(table, agenda, guarded, lag=rng.choice((0, 1, 5, 100))).tolist()
+
+    assert sorted(items) == [
+        (tensor, chunk, pass_)
+        for tensor, row in enumerate(table)
+        for chunk in range(row["chunk_count"])
+        for pass_ in agenda[row["group"]]
+    ]
+    for position, (tensor, _, pass_) in enumerate(items):
+        for later_tensor, _, later_pass in items[position:]:
+            assert not (later_tensor == tensor and later_pass < pass_)
+            assert not (guarded and later_pass == Pass.SURVEY and pass_ != Pass.SURVEY)
+
+
+@every_fused_case
+def test_a_step_is_one_launch(case, emulate):
+    gpu = emulate()
+    groups = [{"params": make_params()}, {"params": make_params(), "adapt": False}]
+    optimizer = case.make(groups, max_grad_norm=1.0, skip_nonfinite=True)
+    train(optimizer, steps=1)
+    gpu.launches.clear()
+    train(optimizer, steps=2)
+    assert gpu.launches == ["layerwise_step"] * 2
+
+
+@pytest.mark.parametrize(("argument_bytes", "uploads"), [(4096, 2), (32764, 0)])
+def test_more_gradients_than_fit_in_small_arguments(argument_bytes, uploads, emulate):
+    gpu = emulate(emulated_backend(argument_bytes=argument_bytes))
+    optimizer = LAMB([{"params": [param]} for param in make_params([(3,)] * 60)])
+    follower = oracle.Oracle(oracle.lamb, optimizer)
+    train(optimizer, follower, steps=1)
+    gpu.launches.clear()
+    train(optimizer, follower, steps=1)
+    follower.check()
+    assert gpu.launches == ["layerwise_upload"] * uploads + ["layerwise_step"]
+
+
+@every_fused_case
+@pytest.mark.parametrize("multiprocessors", [1, 5])
+def test_results_do_not_depend_on_the_grid_or_the_order(case, multiprocessors, emulate):
+    params = make_params([(9000,), (3, 5), (2048,)])
+    twins = clone_params(params)
+    give_gradients(params, twins)
+    for weights, backend in [
+        (params, None),
+        (twins, emulated_backend(multiprocessors=multiprocessors)),
+    ]:
+        emulate(backend)
+        optimizer = case.make(weights, max_grad_norm=1.0)
+        for _ in range(3):
+            optimizer.step()
+    assert_identical(params, twins)
+
+
+@pytest.fixture
+def gpu(emulate):
+    gpu = emulate()
+    yield gpu
+    gpu.graph = None
+
+
+def capture(gpu, optimizer):
+    gpu.graph = launches = []
+    optimizer.step()
+    gpu.graph = None
+    return lambda: [launch() for launch in launches]
+
+
+@every_fused_case
+def test_a_recorded_launch_replays_and_follows_a_tensor_lr(case, gpu):
+    params = make_params()
+    optimizer = case.make(params, skip_nonfinite=True)
+    lr = optimizer.param_groups[0]["lr"] = torch.tensor(0.05)
+    follower = oracle.Oracle(case.rule, optimizer, skip_nonfinite=True)
+    train(optimizer, follower, steps=1)
+    replay = capture(gpu, optimizer)
+    for rate, spoiled in [(0.1, False), (0.2, True), (0.0, False), (0.02, False)]:
+        lr.fill_(rate)
+        for param in params:
+            param.grad.normal_()
+        params[0].grad[0, 0] = torch.nan if spoiled else 1.0
+        follower.step()
+        replay()
+    follower.check()
+    assert optimizer.state[params[0]]["step"] == 4
+
+
+def test_a_graph_outlives_the_plan_that_it_captured(gpu):
+    params = make_params()
+    optimizer = LAMB(params)
+    follower = oracle.Oracle(oracle.lamb, optimizer)
+    train(optimizer, follower, steps=1)
+    replay = capture(gpu, optimizer)
+    captured, gradient = optimizer._engine.plan, params[0].grad
+    params[0].grad = None
+    follower.step()
+    optimizer.step()
+    assert optimizer._engine._captured_plans == [captured]
+    params[0].grad = gradient
+    follower.step()
+    replay()
+    follower.check()
+
+
+def test_capturing_the_first_step_is_refused(gpu):
+    params = make_params()
+    optimizer = LAMB(params)
+    give_gradients(params)
+    with pytest.raises(RuntimeError, match="one ordinary step first"):
+        capture(gpu, optimizer)
+    assert not optimizer.state
+
+
+@pytest.mark.parametrize(
+    ("cupy", "capability", "message"),
+    [
+        (None, (9, 0), "pip install cupy-cuda12x"),
+        ("broken", (9, 0), "libnvrtc"),
+        ("fine", (7, 0), "7.5 or later"),
+    ],
+)
+def test_what_keeps_a_card_from_being_used_is_named(cupy, capability, message, monkeypatch):
+    module = cupy and mock.Mock()
+    if module:
+        failure = RuntimeError("no libnvrtc") if cupy == "broken" else None
+        module.cuda.nvrtc.getSupportedArchs = mock.Mock(return_value=(75, 90), side_effect=failure)
+    monkeypatch.setitem(sys.modules, "cupy", module)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert message in problem(torch.device("cuda", 0))
+
+
+def test_the_self_check_stops_a_wrong_kernel(emulate, monkeypatch):
+    source = joined_source("step.cu")
+    wrong = source.replace("(-c.rate, update", "(-1.01f * c.rate, update")
+    assert wrong != source
+    monkeypatch.setattr(cuda, "joined_source", lambda name: wrong)
+    emulate(CudaBackend(EmulatedGpu(), SMALL))
+    params = make_params()
+    optimizer = LAMB(params)
+    give_gradients(params)
+    before, random_state = snapshot(optimizer), torch.get_rng_state()
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="failed its self-check"):
+            optimizer.step()
+    assert_unchanged(optimizer, before)
+    assert torch.equal(torch.get_rng_state(), random_state)

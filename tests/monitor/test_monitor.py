@@ -1,0 +1,320 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import layerwise
+from layerwise import LAMB, LARC, LossScaler, NormMonitor
+from tests.support import oracle
+from tests.support.cases import (
+    CASES,
+    Case,
+    assert_identical,
+    clone_params,
+    every_case,
+    give_gradients,
+    make_params,
+    train,
+)
+from tests.support.logs import Log
+
+STOCK = {
+    "stock-adamw": Case(lambda p, backend: torch.optim.AdamW(p, lr=0.05), oracle.adamw),
+    # This one overwrites the gradients.
+    "stock-nesterov": Case(
+        lambda p, backend: torch.optim.SGD(p, 0.1, 0.9, nesterov=True, foreach=True), oracle.sgd
+    ),
+}
+WATCHED = {**CASES, **STOCK}
+every_watched = pytest.mark.parametrize("case", WATCHED.values(), ids=WATCHED)
+
+
+def step_and_recompute(follower, step, loss_scale=1.0):
+    """Takes a step, and returns what a monitor should say of it, from float64."""
+    optimizer = follower.optimizer
+    members = [(p, group) for group in optimizer.param_groups for p in group["params"]]
+    before = {p: oracle.as_array(p) for p, _ in members}
+    gradients = {p: oracle.as_array(p.grad) / loss_scale for p in before if p.grad is not None}
+    follower.step(loss_scale)
+    step()
+
+    expected, ratios, clipped = {}, [], []
+    for name, (param, group) in enumerate(members):
+        expected[f"weight_norm/{name}"] = oracle.norm(before[param])
+        if param in gradients:
+            ratio = follower.ratios[param]
+            expected[f"grad_norm/{name}"] = oracle.norm(gradients[param])
+            expected[f"update_norm/{name}"] = oracle.norm(oracle.as_array(param) - before[param])
+            expected[f"trust_ratio/{name}"] = ratio
+            expected[f"lr/{name}"] = float(group["lr"]) * ratio
+            if group.get("adapt") and "adapt" in optimizer.defaults:
+                ratios.append(ratio)
+                clipped += [ratio < 1] * bool(group.get("larc_clip"))
+    for kind in ("weight_norm", "grad_norm", "update_norm"):
+        norms = [value for key, value in expected.items() if key.startswith(kind)]
+        expected[f"global/{kind}"] = oracle.norm(norms)
+    for statistic in (np.min, np.median, np.max):
+        expected[f"global/trust_ratio_{statistic.__name__}"] = statistic(ratios or [1])
+    expected["global/clipped_fraction"] = np.mean(clipped or [0])
+    return {**expected, "global/nonfinite_tensors": 0, "global/skipped": 0}
+
+
+def grouped(device):
+    params = make_params([(7, 5), (2500,), (3, 3), (5,), (4,)], device)
+    params[2].data *= 1000  # too large to be clipped
+    return params, [{"params": params[:3]}, {"params": params[3:], "adapt": False}]
+
+
+@every_watched
+@pytest.mark.parametrize("clips", [False, True])
+def test_every_value_matches_float64(case, clips, backend):
+    params, groups = grouped(backend.device)
+    guards = {"max_grad_norm": 5.0} if clips and case in CASES.values() else {}
+    optimizer, follower = case.follow(groups, backend, **guards)
+    optimizer.param_groups[1]["lr"] = torch.tensor(0.02, device=backend.device)
+    log, expected = Log(), {}
+    with NormMonitor(optimizer, log, every=1):
+        for step in (1, 2, 3):
+            give_gradients(params)
+            params[step].grad = None
+            expected[step] = step_and_recompute(follower, optimizer.step)
+    for step, values in expected.items():
+        # The ratio of the large tensor comes from a difference of float32 weights.
+        loose = {key for key in values if key.endswith("/2") and "norm" not in key}
+        assert log[step].keys() == values.keys()
+        for key, value in values.items():
+            assert log[step][key] == pytest.approx(value, rel=1e-3 if key in loose else 1e-5), key
+
+
+@every_watched
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_training_is_bit_identical(case, dtype, backend):
+    params = make_params(device=backend.device, dtype=dtype)
+    twins = clone_params(params)
+    optimizer, twin = (case.make(p, backend=backend.option) for p in (params, twins))
+    with NormMonitor(optimizer, log := Log(), every=2):
+        for _ in range(4):
+            give_gradients(params, twins)
+            optimizer.step()
+            twin.step()
+    assert list(log) == [2, 4]
+    assert_identical(params, twins)
+    assert_identical(optimizer.state_dict()["state"], twin.state_dict()["state"])
+
+
+@every_watched
+@pytest.mark.parametrize("keyword", [False, True])
+def test_gradients_made_in_a_closure(case, keyword):
+    params = make_params()
+    give_gradients(params)  # stale
+    optimizer = case.make(params, backend="auto")
+
+    def closure():
+        optimizer.zero_grad()
+        (3 * params[1].sum()).backward()
+
+    with NormMonitor(optimizer, log := Log(), every=1):
+        optimizer.step(closure=closure) if keyword else optimizer.step(closure)
+    assert log[1]["global/grad_norm"] == pytest.approx(3 * 5**0.5)
+    assert "grad_norm/0" not in log[1]
+
+
+@pytest.mark.parametrize("wrap", [LARC, lambda optimizer: optimizer])
+def test_a_line_search_reports_its_first_gradient_and_its_whole_move(wrap):
+    (param,) = make_params([(6,)])
+    before = param.detach().clone()
+    optimizer = wrap(torch.optim.LBFGS([param]))
+
+    def closure():
+        optimizer.zero_grad()
+        loss = param.square().sum()
+        loss.backward()
+        return loss
+
+    with NormMonitor(optimizer, log := Log(), every=1):
+        optimizer.step(closure)
+    assert log[1]["grad_norm/0"] == pytest.approx(2 * before.norm().item())
+    assert log[1]["weight_norm/0"] == pytest.approx(before.norm().item())
+    assert log[1]["update_norm/0"] == pytest.approx((param - before).norm().item(), rel=1e-5)
+
+
+@every_case
+@pytest.mark.parametrize("scaler_name", ["ours", "torch", "torch fused"])
+def test_values_are_unscaled_and_skips_are_marked(case, scaler_name, backend):
+    params = make_params(device=backend.device)
+    optimizer, follower = case.follow(params, backend, fused_unscale=scaler_name == "torch fused")
+    ours = scaler_name == "ours"
+    scaler = LossScaler(1024.0) if ours else torch.amp.GradScaler(backend.device, 1024.0)
+    scaler.scale(params[0].sum())
+    with NormMonitor(optimizer, log := Log(), every=1) as monitor:
+        give_gradients(params, scale=1024)
+        expected = step_and_recompute(follower, lambda: scaler.step(optimizer), 1024)
+        scaler.update()
+        give_gradients(params, scale=1024)
+        params[1].grad[0] = torch.inf
+        scaler.step(optimizer)
+    assert log[1] == pytest.approx(expected, rel=1e-5)
+    if scaler_name == "torch":  # it never calls step() on an overflow
+        assert list(log) == [1]
+        return
+    assert monitor.first_nonfinite == (2, ["1"])
+    assert log[2]["global/skipped"] == log[2]["global/nonfinite_tensors"] == 1
+    assert log[2]["global/update_norm"] == 0
+    assert log[2]["grad_norm/1"] == math.inf
+    assert log[2]["grad_norm/0"] == pytest.approx(params[0].grad.norm().item() / 1024)
+    assert log[2]["weight_norm/2"] == pytest.approx(params[2].norm().item())
+    assert "trust_ratio/0" not in log[2]
+
+
+def test_a_stock_fused_optimizer_under_grad_scaler():
+    (param,) = make_params([(4,)])
+    optimizer, scaler = torch.optim.AdamW([param], fused=True), torch.amp.GradScaler("cpu")
+    with NormMonitor(optimizer, log := Log(), every=1):
+        for factor in (1.0, torch.inf):
+            optimizer.zero_grad()
+            scaler.scale(factor * param.sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert (log[1]["grad_norm/0"], log[1]["global/skipped"], log[2]["global/skipped"]) == (2, 0, 1)
+
+
+def test_names_come_from_the_model_then_the_groups_then_positions():
+    def names(params, **options):
+        optimizer = LAMB(params)
+        with NormMonitor(optimizer, log := Log(), every=1, **options):
+            optimizer.step()
+        return [key.removeprefix("weight_norm/") for key in log[1] if key.startswith("weight_")]
+
+    model = torch.nn.Linear(2, 2)
+    named = [("a", model.weight), ("b", model.bias)]
+    assert names(named, model=model) == ["weight", "bias"]
+    assert names(named) == ["a", "b"]
+    assert names(model.parameters()) == ["0", "1"]
+    assert names([("a", model.weight), ("a", model.bias)]) == ["a", "a#1"]
+
+
+def test_a_complex_weight_with_no_gradient():
+    optimizer = LAMB([torch.tensor([3 + 4j])])
+    with NormMonitor(optimizer, log := Log(), every=1):
+        optimizer.step()
+    assert log[1]["weight_norm/0"] == 5
+
+
+@pytest.mark.parametrize("cls", [LAMB, torch.optim.SGD])
+def test_tensors_that_train_without_a_monitor_train_with_one(cls):
+    weight, frozen = make_params([(3,), (3,)])
+    shared = [
+        frozen.requires_grad_(cls is not LAMB),
+        torch.nn.Parameter(frozen.data, cls is not LAMB),
+    ]
+    odd = [torch.zeros(2, dtype=torch.float8_e4m3fn), torch.zeros(2, device="meta")]
+    optimizer = cls([weight, *shared, *odd, torch.nn.UninitializedParameter()])
+    give_gradients([weight])
+    with NormMonitor(optimizer, log := Log(), every=1):
+        optimizer.step()
+    assert [key for key in log[1] if key.startswith("weight_")] == [
+        f"weight_norm/{n}" for n in "012"
+    ]
+
+
+def test_which_steps_are_sampled():
+    class Nested(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    torch.optim.SGD(make_params())  # from now on the parent's step fires the hooks too
+    optimizer = Nested(make_params())
+    monitor = NormMonitor(optimizer, log := Log(), every=4, start_step=10)
+    train(optimizer, steps=7)
+    monitor.close()
+    train(optimizer, steps=7)
+    assert list(log) == [12, 16]
+
+
+def test_two_monitors_and_a_step_that_raises():
+    optimizer = LAMB(make_params())
+    with (
+        NormMonitor(optimizer, often := Log(), every=1),
+        NormMonitor(optimizer, rare := Log(), every=2),
+    ):
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        train(optimizer)
+    assert (list(often), rare) == ([1, 2, 3], {2: often[2]})
+
+
+def test_json_lines_are_valid_with_nan_and_follow_a_cut_off_line(tmp_path, caplog):
+    path = tmp_path / "run" / "norms.jsonl"
+    model = torch.nn.Linear(2, 2)
+    optimizer = LAMB(layerwise.param_groups(model, 0.1))
+    with NormMonitor(optimizer, path, every=1):
+        train(optimizer, steps=1)
+    path.write_text(path.read_text() + '{"step": 2, "glo')
+    with NormMonitor(optimizer, str(path), every=1, start_step=1):
+        model.weight.grad[0, 0], model.bias.grad[0] = torch.nan, torch.inf
+        optimizer.step()
+    first, _, second = path.read_text().splitlines()
+    assert json.loads(first)["step"] == 1
+    sample = json.loads(second, parse_constant=pytest.fail)
+    assert (sample["step"], sample["grad_norm/weight"], sample["grad_norm/bias"]) == (
+        2,
+        "nan",
+        "inf",
+    )
+    assert "step 2 has inf or NaN in ['weight', 'bias']" in caplog.text
+
+
+def test_tensorboard(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from torch.utils.tensorboard import SummaryWriter
+
+    optimizer, log = LAMB(make_params()), Log()
+    with SummaryWriter(tmp_path) as writer:
+        with NormMonitor(optimizer, writer, every=2), NormMonitor(optimizer, log, every=2):
+            train(optimizer, steps=4)
+        events = EventAccumulator(str(tmp_path)).Reload()
+    assert set(events.Tags()["scalars"]) == set(log[2])
+    for tag in log[2]:
+        written = {event.step: event.value for event in events.Scalars(tag)}
+        assert written == pytest.approx({step: metrics[tag] for step, metrics in log.items()})
+
+
+def test_a_sink_that_raises_leaves_training_alone():
+    params = make_params()
+    optimizer = LAMB(params)
+    follower = oracle.Oracle(oracle.lamb, optimizer)
+    with (
+        pytest.warns(RuntimeWarning, match="sink failed.*ZeroDivisionError") as caught,
+        NormMonitor(optimizer, lambda step, metrics: 1 / 0, every=1),
+    ):
+        train(optimizer, follower)
+    assert len(caught) == 3
+    follower.check()
+
+
+def test_a_sample_takes_no_launch_of_its_own(emulate):
+    gpu = emulate()
+    optimizer = LAMB(make_params())
+    train(optimizer, steps=1)
+    gpu.launches.clear()
+    with NormMonitor(optimizer, Log(), every=1):
+        train(optimizer, steps=2)
+    assert gpu.launches == ["layerwise_step"] * 2
+
+
+def test_bad_arguments(tmp_path):
+    optimizer = LAMB(make_params())
+    for name, bad in [("every", 0), ("every", 1.5), ("start_step", -1), ("model", [])]:
+        with pytest.raises((TypeError, ValueError), match=name):
+            NormMonitor(optimizer, Log(), **{name: bad})
+    with pytest.raises(TypeError, match="sink must be"):
+        NormMonitor(optimizer, 3)
+    with pytest.raises(IsADirectoryError):
+        NormMonitor(optimizer, tmp_path)
+    with pytest.raises(TypeError, match="optimizer must be"):
+        NormMonitor(torch.nn.Linear(2, 2), Log())
+    with pytest.raises(ValueError, match="wrapped in a LARC"):
+        NormMonitor(LARC(torch.optim.SGD(make_params())).optim, Log())
+    assert not optimizer._optimizer_step_pre_hooks

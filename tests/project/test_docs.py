@@ -1,0 +1,87 @@
+"""The code in the docs, the docstrings and the small examples runs, and no link is broken."""
+
+import doctest
+import importlib
+import re
+import runpy
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+import layerwise
+from tests.support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+# Blocks that need several ranks, a card or a framework say so with `python title="..."`. The
+# examples that they come from have tests of their own.
+RUNNABLE = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
+
+
+def given_names():
+    """What the docs take for granted."""
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+    inputs, targets = torch.randn(16, 4), torch.randint(2, (16,))
+    return {
+        "torch": torch,
+        "layerwise": layerwise,
+        "model": model,
+        "optimizer": layerwise.LAMB(model.parameters()),
+        "inputs": inputs,
+        "targets": targets,
+        "loader": [(inputs, targets)] * 3,
+        "loss_fn": torch.nn.functional.cross_entropy,
+    }
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        pytest.param(code, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, code in enumerate(RUNNABLE.findall(page.read_text()))
+    ],
+)
+def test_code_in_the_docs(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "wandb", mock.Mock(spec=["log"]))  # it would need a network
+    names = given_names()
+    exec(code, names)
+    assert all(param.isfinite().all() for param in names["model"].parameters())
+
+
+@every_page
+def test_links(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("name", layerwise.__all__)
+def test_docstring_examples(name):
+    module = importlib.import_module(getattr(layerwise, name).__module__)
+    failed, attempted = doctest.testmod(module, extraglobs={"layerwise": layerwise, "torch": torch})
+    assert attempted > 0
+    assert failed == 0
+
+
+def printed_by(example, capsys):
+    runpy.run_path(ROOT / "examples" / example, run_name="__main__")
+    return capsys.readouterr().out
+
+
+def test_the_demo_shows_larc_training_where_plain_optimizers_diverge(capsys):
+    output = printed_by("digits.py", capsys)
+    last_row = re.search(r"^ +10 .*", output, re.M)[0]
+    sgd, larc_sgd, adamw, larc_adamw = map(float, re.findall(r"([\d.]+)%", last_row))
+    assert max(sgd, adamw) < 50
+    assert min(larc_sgd, larc_adamw) > 90
+    assert "backend: fused" in output
+
+
+def test_the_recommender_learns(capsys):
+    baseline, *_, final = map(
+        float, re.findall(r"RMSE (\S+)", printed_by("recommender.py", capsys))
+    )
+    assert final < baseline / 5
