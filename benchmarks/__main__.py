@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import argparse
 import gc
-import json
 import os
 import platform
 import re
 import sys
+import traceback
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import features, measure, steps, tuning
+from . import features, measure, overhead, sizes, steps, tuning
 from .models import MODELS
-from .steps import Row
+from .results_file import ResultsFile, describe
 
 SUITES = {
     suite.__name__: suite
@@ -29,13 +30,14 @@ SUITES = {
         features.monitor,
         features.rowwise,
         features.backward,
-        features.replanning,
+        overhead.overhead,
         tuning.tuning,
     )
 }
+ALIASES = {"replanning": "overhead"}
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         epilog="suites:\n" + "\n".join(f"  {n:<10} {s.__doc__}" for n, s in SUITES.items()),
@@ -49,8 +51,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--no-peers", dest="peers", action="store_false")
     parser.add_argument("--compile", action="store_true", help="add torch.compile, which is slow")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
-    args = parser.parse_args()
+    parser.add_argument("--tiny", action="store_true", help="shrink all problems, to try the code")
+    parser.add_argument("--out", type=Path, help="default: benchmarks/results")
+    args = parser.parse_args(argv)
+    if args.rounds < 2:
+        parser.error(f"a spread needs --rounds of at least 2, not {args.rounds}")
+    if args.tiny and args.out is None:
+        parser.error("--tiny needs --out, or it would overwrite real results")
+    args.out = args.out or Path(__file__).parent / "results"
+    args.sizes = sizes.TINY if args.tiny else sizes.FULL
+    args.suites = [ALIASES.get(name, name) for name in args.suites]
     available = [name for name in SUITES if name != "tuning" or args.device == "cuda"]
     if unknown := set(args.suites) - set(available):
         parser.error(f"no suite {min(unknown)!r} on {args.device}: choose from {available}")
@@ -59,7 +69,8 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def machine(device: torch.device) -> dict[str, Any]:
+def machine(device: torch.device, size: sizes.Sizes) -> dict[str, Any]:
+    streamed = size(1 << 27 if device.type == "cuda" else 1 << 26)
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
     wanted = re.compile(r"torch|numpy|timm|pytorch.optimizer|apex|cupy.*")
@@ -67,40 +78,45 @@ def machine(device: torch.device) -> dict[str, Any]:
         "cpu": model[1] if model else platform.processor(),
         "threads": torch.get_num_threads(),
         "gpu": torch.cuda.get_device_name() if device.type == "cuda" else None,
-        "bandwidth_gb_per_s": round(measure.bandwidth(device), 1),
+        "bandwidth_gb_per_s": round(measure.bandwidth(device, streamed), 1),
         "python": platform.python_version(),
-        **{d.name: d.version for d in metadata.distributions() if wanted.fullmatch(d.name)},
+        **{d.name: d.version for d in metadata.distributions() if wanted.fullmatch(d.name or "")},
     }
 
 
-def rounded(row: Row) -> Row:
-    return {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in row.items()}
+def run_suite(name: str, args: argparse.Namespace, header: dict[str, Any]) -> bool:
+    """Returns whether it ran to its end."""
+    print(f"\n{name}: {SUITES[name].__doc__}", flush=True)
+    results = ResultsFile(args.out / f"{args.device.type}-{name}.json", header)
+    finished = False
+    try:
+        for row in SUITES[name](args):
+            results.add(row)
+        finished = True
+    except Exception as error:  # the other suites may still work
+        traceback.print_exc()
+        results.add({"error": describe(error)})
+    results.save(finished=finished)
+    print(results.table(), flush=True)
+    return finished
 
 
-def table(rows: list[Row]) -> str:
-    keys = list(dict.fromkeys(key for row in rows for key in row))
-    cells = [keys, *([str(row[k]) if row.get(k) is not None else "" for k in keys] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
-
-
-def main() -> None:
-    args = parse_arguments()
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_arguments(argv)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or each memory reading logs two lines
     torch.manual_seed(0)
     args.out.mkdir(parents=True, exist_ok=True)
-    header = {"machine": machine(args.device), "rounds": args.rounds}
+    header = {"machine": machine(args.device, args.sizes), "rounds": args.rounds, "tiny": args.tiny}
     print(header["machine"])
+    failed = []
     for name in args.suites:
-        print(f"\n{name}: {SUITES[name].__doc__}", flush=True)
-        rows = [rounded(row) for row in SUITES[name](args)]
-        print(table(rows))
-        sys.stdout.flush()
-        lines = ",\n".join(map(json.dumps, rows))  # a row to a line, for readable diffs
-        text = f'{json.dumps(header)[:-1]},\n"rows": [\n{lines}\n]}}\n'
-        (args.out / f"{args.device.type}-{name}.json").write_text(text)
-        torch.compiler.reset()  # its caches hold gigabytes of state
+        if not run_suite(name, args, header):
+            failed.append(name)
+        if args.compile:
+            torch.compiler.reset()  # its caches hold gigabytes of state
         gc.collect()
+    if failed:
+        sys.exit(f"error: these suites failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

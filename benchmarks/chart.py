@@ -24,9 +24,9 @@ def is_adam(name: str) -> bool:
 
 def main() -> None:
     results = json.loads((ROOT / "benchmarks" / "results" / "cpu-compare.json").read_text())
-    rows = [row for row in results["rows"] if row["dtype"] == "float32"]
+    rows = [row for row in results["rows"] if "ms" in row and row["dtype"] == "float32"]
     times = {(row["model"], row["optimizer"]): row["ms"] for row in rows}
-    names = sorted({name for _, name in times}, key=lambda name: times["resnet50", name])
+    names = sorted({name for _, name in times}, key=lambda name: times.get(("resnet50", name), 0))
 
     figure, grid = plt.subplots(2, len(TITLES), figsize=(12, 5.5), sharey="row", layout="tight")
     for row, adam in zip(grid, (True, False), strict=True):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,31 +16,25 @@ import layerwise
 LR = 1e-5  # contenders share weights, which must stay put for hundreds of steps
 ADAM = {"lr": LR, "weight_decay": 0.01}
 SGD = {"lr": LR, "momentum": 0.9, "weight_decay": 1e-4}
+FUSED = {"backend": "fused"}  # a missing kernel is then an error, and not a slow figure
 
 
 class Contender(NamedTuple):
-    make: Callable[[list[Tensor]], Any]
+    make: Callable[[list[Any]], Any]  # from tensors or groups
     baseline: str  # its plain fused counterpart in torch
     floor_bytes: int  # that a float32 element must move, with no help from a cache
+    is_layerwise: bool = True  # whether it computes trust ratios, as the peers do
 
 
 TORCH_ADAMW, TORCH_SGD = "torch AdamW fused", "torch SGD fused"
 
-OURS = {
-    "layerwise AdamW": Contender(partial(layerwise.AdamW, **ADAM), TORCH_ADAMW, 28),
-    "layerwise LARC(AdamW)": Contender(
-        lambda params: layerwise.LARC(torch.optim.AdamW(params, **ADAM)), TORCH_ADAMW, 40
-    ),
-    "layerwise LAMB": Contender(partial(layerwise.LAMB, **ADAM), TORCH_ADAMW, 40),
-    "layerwise LARC(SGD)": Contender(
-        lambda params: layerwise.LARC(torch.optim.SGD(params, **SGD)), TORCH_SGD, 28
-    ),
-    "layerwise LARS": Contender(partial(layerwise.LARS, **SGD), TORCH_SGD, 28),
-}
-BASELINES = {
-    TORCH_ADAMW: Contender(partial(torch.optim.AdamW, fused=True, **ADAM), TORCH_ADAMW, 28),
-    TORCH_SGD: Contender(partial(torch.optim.SGD, fused=True, **SGD), TORCH_SGD, 20),
-}
+
+def _larc(inner: Callable[..., torch.optim.Optimizer], params: list[Any], **options: Any) -> Any:
+    return layerwise.LARC(inner(params, **options), **FUSED)
+
+
+def _plain(make: Callable[..., Any], baseline: str, floor_bytes: int, **options: Any) -> Contender:
+    return Contender(partial(make, **options), baseline, floor_bytes, is_layerwise=False)
 
 
 def _lamb(make: Callable[..., Any], **options: Any) -> Contender:
@@ -51,27 +45,42 @@ def _lars(make: Callable[..., Any], **options: Any) -> Contender:
     return Contender(partial(make, **SGD, **options), TORCH_SGD, 28)
 
 
-def _installed(name: str) -> ModuleType | None:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        print(f"{name} is not installed, so it is left out")
-        return None
+OURS = {
+    "layerwise AdamW": _plain(layerwise.AdamW, TORCH_ADAMW, 28, **ADAM, **FUSED),
+    "layerwise LARC(AdamW)": _lamb(partial(_larc, torch.optim.AdamW)),
+    "layerwise LAMB": _lamb(layerwise.LAMB, **FUSED),
+    "layerwise LARC(SGD)": _lars(partial(_larc, torch.optim.SGD)),
+    "layerwise LARS": _lars(layerwise.LARS, **FUSED),
+}
+BASELINES = {
+    TORCH_ADAMW: _plain(torch.optim.AdamW, TORCH_ADAMW, 28, **ADAM, fused=True),
+    TORCH_SGD: _plain(torch.optim.SGD, TORCH_SGD, 20, **SGD, fused=True),
+}
+
+
+def _peer(path: str, params: list[Any], foreach: bool = False, **options: Any) -> Any:
+    """Imports as late as this, so that a missing library costs only its own rows."""
+    module, _, name = path.rpartition(".")
+    cls = getattr(importlib.import_module(module), name)
+    if "foreach" in inspect.signature(cls).parameters:
+        options["foreach"] = foreach
+    elif foreach:
+        raise TypeError(f"this version of {path} has no foreach option")
+    return cls(params, **options)
 
 
 def peers(device: torch.device) -> dict[str, Contender]:
     found = {}
-    libraries = {"timm": "timm.optim", "pytorch_optimizer": "pytorch_optimizer"}
-    for library, module in {name: _installed(path) for name, path in libraries.items()}.items():
-        if module is None:
-            continue
-        lars = module.Lars if library == "timm" else module.LARS
-        no_clip = {"max_grad_norm": None} if library == "timm" else {}
+    for library, lamb, lars, no_clip in [
+        ("timm", "timm.optim.Lamb", "timm.optim.Lars", {"max_grad_norm": None}),
+        ("pytorch_optimizer", "pytorch_optimizer.Lamb", "pytorch_optimizer.LARS", {}),
+    ]:
         for suffix, foreach in [("", False), (" foreach", True)]:
-            found[f"{library} Lamb{suffix}"] = _lamb(module.Lamb, foreach=foreach, **no_clip)
-            found[f"{library} Lars{suffix}"] = _lars(lars, foreach=foreach)
-    if device.type == "cuda" and (apex := _installed("apex.optimizers")):
-        found["apex FusedLAMB"] = _lamb(apex.FusedLAMB)
+            make_lamb, make_lars = (partial(_peer, path, foreach=foreach) for path in (lamb, lars))
+            found[f"{library} Lamb{suffix}"] = _lamb(make_lamb, **no_clip)
+            found[f"{library} Lars{suffix}"] = _lars(make_lars)
+    if device.type == "cuda":
+        found["apex FusedLAMB"] = _lamb(partial(_peer, "apex.optimizers.FusedLAMB"))
     return found
 
 

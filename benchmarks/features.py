@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,23 +15,10 @@ from torch import nn
 import layerwise
 
 from . import measure
-from .contenders import ADAM, OURS
-from .models import make_params, resnet50, small_tensors
-from .steps import Row
-
-
-def _against_first(
-    actions: Mapping[str, measure.Action], args: Namespace, prepare: measure.Action = lambda: None
-) -> Iterator[Row]:
-    timings = measure.interleave(actions, args.device, args.rounds, prepare)
-    first = next(iter(timings.values()))
-    for name, timing in timings.items():
-        yield {
-            "case": name,
-            "ms": timing.ms,
-            "spread": timing.spread,
-            "ratio": timing.ms / first.ms,
-        }
+from .contenders import ADAM, FUSED, OURS
+from .measure import against_first
+from .models import make_params
+from .results_file import Row
 
 
 def precision(args: Namespace) -> Iterator[Row]:
@@ -40,10 +26,11 @@ def precision(args: Namespace) -> Iterator[Row]:
     dtypes = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16")}
     for name in ("layerwise AdamW", "layerwise LAMB", "layerwise LARS"):
         optimizers = {
-            key: OURS[name].make(make_params(resnet50(), args.device, dtype))
+            key: OURS[name].make(make_params(args.sizes.model("resnet50"), args.device, dtype))
             for key, dtype in dtypes.items()
         }
-        for row in _against_first({key: o.step for key, o in optimizers.items()}, args):
+        steps = {key: optimizer.step for key, optimizer in optimizers.items()}
+        for row in against_first(steps, args.device, args.rounds):
             state = optimizers[row["case"]].state
             stored = sum(value.nbytes for entries in state.values() for value in entries.values())
             per_parameter = stored / sum(param.numel() for param in state)
@@ -52,28 +39,30 @@ def precision(args: Namespace) -> Iterator[Row]:
 
 def scaler(args: Namespace) -> Iterator[Row]:
     """A LAMB step on ResNet-50, with each loss scaler's step() and update()."""
-    params = make_params(resnet50(), args.device)
+    params = make_params(args.sizes.model("resnet50"), args.device)
     gradients = [param.grad for param in params]
     scaled = [gradient * 1024 for gradient in gradients]
 
     def scaled_step(loss_scaler: Any, **options: bool) -> measure.Action:
-        optimizer = layerwise.LAMB(params, **ADAM, **options)
+        optimizer = layerwise.LAMB(params, **ADAM, **FUSED, **options)
         loss_scaler.scale(torch.ones((), device=args.device))
         return lambda: (loss_scaler.step(optimizer), loss_scaler.update())
 
     grad_scaler = partial(torch.amp.GradScaler, args.device.type, 1024.0)
     actions = {
-        "no scaler": layerwise.LAMB(params, **ADAM).step,
+        "no scaler": layerwise.LAMB(params, **ADAM, **FUSED).step,
         "LossScaler": scaled_step(layerwise.LossScaler(1024.0)),
         "GradScaler": scaled_step(grad_scaler()),
         "GradScaler, fused_unscale": scaled_step(grad_scaler(), fused_unscale=True),
     }
-    yield from _against_first(actions, args, lambda: torch._foreach_copy_(gradients, scaled))
+    yield from against_first(
+        actions, args.device, args.rounds, partial(torch._foreach_copy_, gradients, scaled)
+    )
 
 
 def monitor(args: Namespace) -> Iterator[Row]:
     """Steps on ResNet-50 with a NormMonitor that writes JSON Lines."""
-    params = make_params(resnet50(), args.device)
+    params = make_params(args.sizes.model("resnet50"), args.device)
     with tempfile.TemporaryDirectory() as folder:
         for name in ("layerwise LARC(AdamW)", "layerwise LARS"):
             optimizers = {
@@ -83,7 +72,8 @@ def monitor(args: Namespace) -> Iterator[Row]:
                 layerwise.NormMonitor(optimizers["unsampled"], Path(folder, "a"), every=10**9),
                 layerwise.NormMonitor(optimizers["every=1"], Path(folder, "b"), every=1),
             ):
-                rows = list(_against_first({case: o.step for case, o in optimizers.items()}, args))
+                steps = {case: optimizer.step for case, optimizer in optimizers.items()}
+                rows = list(against_first(steps, args.device, args.rounds))
             # A median would leave out the one step in a hundred that costs anything.
             average = {key: 0.99 * rows[1][key] + 0.01 * rows[2][key] for key in ("ms", "ratio")}
             for row in (*rows, {"case": "every=100, derived", **average}):
@@ -91,62 +81,72 @@ def monitor(args: Namespace) -> Iterator[Row]:
 
 
 def rowwise(args: Namespace) -> Iterator[Row]:
-    """16,384 random rows of width 128, new at each step, beside torch's SparseAdam."""
+    """16,384 rows of width 128, new at each step, drawn evenly or by Zipf's law."""
+    heights = {"100K": 100_000, "1M": 1_000_000, "10M": 10_000_000}
     tables = {
-        height: nn.Parameter(torch.randn(height, 128, device=args.device))
-        for height in (100_000, 1_000_000, 10_000_000)
+        label: nn.Parameter(torch.randn(args.sizes(height), 128, device=args.device))
+        for label, height in heights.items()
+    }
+    count = args.sizes(16_384)
+    draws: dict[str, Callable[[int, int], torch.Tensor]] = {
+        "": lambda height, count: torch.randint(height, (count,)),
+        ", Zipf": zipf_indices,
+        ", one row repeated": lambda height, count: torch.randint(height, (1,)).repeat(count),
+    }
+    makers = {
+        "AdamW": partial(layerwise.AdamW, **FUSED),
+        "LAMB": partial(layerwise.LAMB, **FUSED),
+        "LARS": partial(layerwise.LARS, **FUSED),
+        "torch SparseAdam": torch.optim.SparseAdam,
     }
 
-    def touch_rows() -> None:
-        values = torch.randn(16_384, 128, device=args.device)
-        for height, table in tables.items():
-            rows = torch.randint(height, (1, len(values)), device=args.device)
-            table.grad = torch.sparse_coo_tensor(rows, values, table.shape, check_invariants=False)
+    def touch_rows(table: torch.Tensor, draw: str) -> None:
+        rows = draws[draw](len(table), count).to(args.device)[None]
+        values = torch.randn(count, 128, device=args.device)
+        with torch.sparse.check_sparse_tensor_invariants(False):
+            table.grad = torch.sparse_coo_tensor(rows, values, table.shape)
 
-    def step_of(cls: Any, height: int, **options: float) -> measure.Action:
-        return cls([{"params": [tables[height]], "rowwise": True}], lr=1e-3, **options).step
+    steps, preparations = {}, {}
+    for name, label, kinds in [
+        ("AdamW", "1M", list(draws)),
+        ("AdamW", "100K", [""]),
+        ("LAMB", "1M", ["", ", Zipf"]),
+        ("LARS", "1M", [""]),
+        ("LARS", "10M", [""]),
+        ("torch SparseAdam", "1M", ["", ", Zipf"]),
+    ]:
+        optimizer = makers[name]([{"params": [tables[label]], "rowwise": True}], lr=1e-3)
+        for draw in kinds:
+            case = f"{name}, {label} rows{draw}"
+            steps[case], preparations[case] = (
+                optimizer.step,
+                partial(touch_rows, tables[label], draw),
+            )
+    yield from against_first(steps, args.device, args.rounds, preparations)
 
-    actions = {
-        "AdamW, 1M rows": step_of(layerwise.AdamW, 1_000_000),
-        "AdamW, 100K rows": step_of(layerwise.AdamW, 100_000),
-        "LAMB, 1M rows": step_of(layerwise.LAMB, 1_000_000),
-        "LARS, 1M rows": step_of(layerwise.LARS, 1_000_000),
-        "LARS, 10M rows": step_of(layerwise.LARS, 10_000_000),
-        "torch SparseAdam, 1M rows": step_of(torch.optim.SparseAdam, 1_000_000),
-    }
-    yield from _against_first(actions, args, touch_rows)
+
+def zipf_indices(height: int, count: int) -> torch.Tensor:
+    """Row k comes in proportion to 1 / (k + 1), as the words of a sorted vocabulary do."""
+    shares = 1 / torch.arange(1, height + 1, dtype=torch.float64)
+    return torch.multinomial(shares, count, replacement=True)
 
 
 def backward(args: Namespace) -> Iterator[Row]:
     """Peak memory of a training step, beyond weights and state: 48 layers of 1,024 by 1,024."""
+    width, depth = args.sizes(1024), args.sizes(48)
     for early in (False, True):
-        model = nn.Sequential(*(nn.Linear(1024, 1024, device=args.device) for _ in range(48)))
-        optimizer = layerwise.LAMB(model.parameters())
+        model = nn.Sequential(*(nn.Linear(width, width, device=args.device) for _ in range(depth)))
+        optimizer = layerwise.LAMB(model.parameters(), **FUSED)
         if early:
             layerwise.step_in_backward(optimizer)
-        step = partial(_train, model, optimizer, torch.randn(32, 1024, device=args.device))
+        step = partial(_train, model, optimizer, torch.randn(32, width, device=args.device))
         step()
         yield {
             "case": "step_in_backward" if early else "ordinary step",
             "weights_mb": sum(param.nbytes for param in model.parameters()) / 1e6,
             "peak_mb": measure.peak_bytes(step, args.device) / 1e6,
-            "ms": measure.interleave({"step": step}, args.device, args.rounds)["step"].ms,
+            **measure.interleave({"step": step}, args.device, args.rounds)["step"].figures(),
         }
-
-
-def replanning(args: Namespace) -> Iterator[Row]:
-    """LAMB on 1,000 small tensors, when a different one has no gradient at each step."""
-    params = make_params(small_tensors(), args.device)
-    steady, changing = (layerwise.LAMB(params, **ADAM) for _ in range(2))
-    turns = itertools.cycle(params)
-
-    def step_without_one() -> None:
-        param = next(turns)
-        gradient, param.grad = param.grad, None
-        changing.step()
-        param.grad = gradient
-
-    yield from _against_first({"steady": steady.step, "changing": step_without_one}, args)
 
 
 def _train(model: nn.Module, optimizer: torch.optim.Optimizer, inputs: torch.Tensor) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import NamedTuple
 from unittest import mock
@@ -15,13 +15,24 @@ from torch.profiler import ProfilerActivity, profile
 
 from layerwise._backends import extension
 
+from .results_file import Row
+
 Action = Callable[[], object]
+Preparation = Action | Mapping[str, Action]  # untimed, before every action or before each by name
+
+_KERNEL_ROUNDS = 3
+_CYCLES_PER_MS = 2_000_000  # about the fastest that a card is clocked
+_LONGEST_QUEUE_MS = 50  # a slower call overflows the driver's queue of launches
 
 
 class Timing(NamedTuple):
-    ms: float  # the median
+    ms: float  # the median, from the call until its work is done
     spread: float  # the interquartile range, over the median
-    host_ms: float  # until the call returned; on a GPU the work may still have been running
+    host_ms: float | None = None  # on a GPU: until the call returned
+    kernel_ms: float | None = None  # on a GPU: the work alone, unless the call waits for the card
+
+    def figures(self) -> Row:
+        return {name: value for name, value in self._asdict().items() if value is not None}
 
 
 def _clock(action: Action, device: torch.device) -> tuple[float, float]:
@@ -40,40 +51,84 @@ def _clock(action: Action, device: torch.device) -> tuple[float, float]:
     return first.elapsed_time(last), 1e3 * host
 
 
+def _kernel_ms(action: Action, prepare: Action, host_ms: float) -> float | None:
+    """Holds the card back until the whole call is queued, so that it never waits for the host."""
+    if host_ms > _LONGEST_QUEUE_MS:
+        return None
+    samples = []
+    for _ in range(_KERNEL_ROUNDS):
+        first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        prepare()
+        torch.cuda.synchronize()
+        torch.cuda._sleep(int(_CYCLES_PER_MS * (2 * host_ms + 1)))
+        first.record()
+        action()
+        last.record()
+        began_too_soon = first.query()
+        last.synchronize()
+        if not began_too_soon:
+            samples.append(first.elapsed_time(last))
+    return statistics.median(samples) if samples else None
+
+
 def interleave(
     actions: Mapping[str, Action],
     device: torch.device,
     rounds: int,
-    prepare: Action = lambda: None,
+    prepare: Preparation = lambda: None,
     warm_up: int = 2,
 ) -> dict[str, Timing]:
     """Times each action once a round, in shuffled order, so that drift falls on all alike."""
+    preparations = prepare if isinstance(prepare, Mapping) else dict.fromkeys(actions, prepare)
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in actions}
     order = random.Random(0)
     for _ in range(warm_up + rounds):
         for name in order.sample(list(actions), len(actions)):
-            prepare()
+            preparations[name]()
             samples[name].append(_clock(actions[name], device))
 
-    def summary(pairs: list[tuple[float, float]]) -> Timing:
-        totals, hosts = zip(*pairs[warm_up:], strict=True)
+    def summary(name: str) -> Timing:
+        totals, hosts = zip(*samples[name][warm_up:], strict=True)
         low, median, high = statistics.quantiles(totals, n=4)
-        return Timing(median, (high - low) / median, statistics.median(hosts))
+        spread = (high - low) / median
+        if device.type != "cuda":
+            return Timing(median, spread)
+        host_ms = statistics.median(hosts)
+        kernel_ms = _kernel_ms(actions[name], preparations[name], host_ms)
+        return Timing(median, spread, host_ms, kernel_ms)
 
-    return {name: summary(pairs) for name, pairs in samples.items()}
+    return {name: summary(name) for name in actions}
+
+
+def against_first(
+    actions: Mapping[str, Action],
+    device: torch.device,
+    rounds: int,
+    prepare: Preparation = lambda: None,
+) -> Iterator[Row]:
+    """A row for each action, with its time over that of the first."""
+    timings = interleave(actions, device, rounds, prepare)
+    first = next(iter(timings.values()))
+    for name, timing in timings.items():
+        yield {"case": name, **timing.figures(), "ratio": timing.ms / first.ms}
+
+
+def _do_nothing(*_: object) -> None:
+    """Far quicker to call than a Mock."""
 
 
 def cpu_host_ms(step: Action, rounds: int = 30) -> float:
     """The time of one of our CPU steps with the kernel left out."""
-    with mock.patch.object(extension.native, "step", id):
+    with mock.patch.object(extension.native, "step", _do_nothing):
         return interleave({"step": step}, torch.device("cpu"), rounds)["step"].ms
 
 
-def bandwidth(device: torch.device) -> float:
+def bandwidth(device: torch.device, elements: int) -> float:
     """GB/s of a copy on a GPU. A CPU copy also reads its target, so there it is of `a += b`."""
-    a, b = torch.randn(2, 1 << 27 if device.type == "cuda" else 1 << 26, device=device)
+    a, b = torch.randn(2, elements, device=device)
     action, streams = (lambda: a.copy_(b), 2) if device.type == "cuda" else (lambda: a.add_(b), 3)
-    return streams * a.nbytes / interleave({"stream": action}, device, 15)["stream"].ms / 1e6
+    timing = interleave({"stream": action}, device, 15)["stream"]
+    return streams * a.nbytes / (timing.kernel_ms or timing.ms) / 1e6
 
 
 def peak_bytes(action: Action, device: torch.device) -> int:

@@ -4,43 +4,71 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
 import torch
 
 from . import contenders, measure
 from .contenders import BASELINES, OURS, Contender
-from .models import MODELS, Shapes, make_params, small_tensors
+from .models import Shapes, make_params, small_tensors
+from .results_file import Row, describe
 
-Row = dict[str, Any]
+
+class _Entrant:
+    """A contender in a race. Another library's failure is noted, and ours is raised."""
+
+    def __init__(self, name: str, contender: Contender, params: list[torch.Tensor]) -> None:
+        self.error: str | None = None
+        self._is_ours = name in OURS
+        self._make = partial(contender.make, params)
+        self._step: measure.Action | None = None
+
+    def step(self) -> None:
+        if self.error:
+            return
+        try:
+            if self._step is None:  # in the first round of the warm-up
+                self._step = self._make().step
+            self._step()
+        except Exception as error:
+            if self._is_ours:
+                raise
+            self.error = describe(error)
 
 
 def _race(
     field: dict[str, Contender], shapes: Shapes, dtype: torch.dtype, args: Namespace
-) -> Iterator[Row]:
+) -> dict[str, Row]:
     params = make_params(shapes, args.device, dtype)
     gradients = [param.grad for param in params]
     originals = [gradient.clone() for gradient in gradients]
-    steps = {name: contender.make(params).step for name, contender in field.items()}
+    entrants = {name: _Entrant(name, contender, params) for name, contender in field.items()}
+    steps = {name: entrant.step for name, entrant in entrants.items()}
     # Some peers overwrite the gradients.
     timings = measure.interleave(
         steps, args.device, args.rounds, lambda: torch._foreach_copy_(gradients, originals)
     )
     elements = sum(param.numel() for param in params)
-    for name, timing in timings.items():
-        host_ms: float | None = timing.host_ms
-        if args.device.type == "cpu":
-            host_ms = measure.cpu_host_ms(steps[name]) if name in OURS else None
-        floor_bytes = field[name].floor_bytes * elements
-        yield {
-            "optimizer": name,
-            "ms": timing.ms,
-            "spread": timing.spread,
-            "over_torch_fused": timing.ms / timings[field[name].baseline].ms,
+
+    def figures(name: str) -> Row:
+        timing, baseline = timings[name], field[name].baseline
+        host_ms = timing.host_ms
+        if args.device.type == "cpu" and name in OURS:
+            host_ms = measure.cpu_host_ms(steps[name])
+        floor_gb_per_s = field[name].floor_bytes * elements / (timing.kernel_ms or timing.ms) / 1e6
+        has_baseline = not entrants[baseline].error
+        return {
+            **timing.figures(),
+            "over_torch_fused": timing.ms / timings[baseline].ms if has_baseline else None,
             "host_us_per_tensor": host_ms and 1e3 * host_ms / len(params),
-            "floor_gb_per_s": floor_bytes / timing.ms / 1e6 if dtype is torch.float32 else None,
+            "floor_gb_per_s": floor_gb_per_s if dtype is torch.float32 else None,
             "extra_mb": measure.peak_bytes(steps[name], args.device) / 1e6,
         }
+
+    return {
+        name: {"error": entrant.error} if entrant.error else figures(name)
+        for name, entrant in entrants.items()
+    }
 
 
 def compare(args: Namespace) -> Iterator[Row]:
@@ -51,20 +79,27 @@ def compare(args: Namespace) -> Iterator[Row]:
             # Compiling a graph of 1,000 tensors takes far too long.
             compiles = args.compile and dtype == "float32" and model != "small"
             field = OURS | BASELINES | peers | (contenders.COMPILED if compiles else {})
-            rows = list(_race(field, MODELS[model](), getattr(torch, dtype), args))
-            times = {row["optimizer"]: row["ms"] for row in rows}
-            for name, row in zip(field, rows, strict=True):
-                eager = [times[n] for n in peers if peers[n].baseline == field[name].baseline]
-                speed_up = min(eager) / row["ms"] if eager and name in OURS else None
-                yield {"model": model, "dtype": dtype, **row, "speed_up_over_eager": speed_up}
+            rows = _race(field, args.sizes.model(model), getattr(torch, dtype), args)
+            for name, row in rows.items():
+                if name in OURS and field[name].is_layerwise:
+                    alike = [rows[n] for n in peers if peers[n].baseline == field[name].baseline]
+                    if eager := [peer["ms"] for peer in alike if "ms" in peer]:
+                        row["speed_up_over_eager"] = min(eager) / row["ms"]
+                yield {"model": model, "dtype": dtype, "optimizer": name, **row}
 
 
 def scaling(args: Namespace) -> Iterator[Row]:
     """Up to ten times the tensors, and ten times the elements."""
-    problems = [("tensors", factor, small_tensors(1000 * factor)) for factor in (1, 3, 10)]
-    problems += [("elements", factor, [(factor * 200_000,)] * 100) for factor in (1, 3, 10)]
+    size, factors = args.sizes, (1, 3, 10)
+    problems = [("tensors", factor, small_tensors(factor * size(1000))) for factor in factors]
+    problems += [
+        ("elements", factor, [(factor * size(200_000),)] * size(100)) for factor in factors
+    ]
     field = {name: OURS[name] for name in ("layerwise LARC(AdamW)", "layerwise LARS")} | BASELINES
+    kept = (*measure.Timing._fields, "error")
     for grown, factor, shapes in problems:
-        for row in _race(field, shapes, torch.float32, args):
-            figures = {key: row[key] for key in ("optimizer", "ms", "spread")}
-            yield {"grown": grown, "factor": factor, **figures, "ms_per_unit": row["ms"] / factor}
+        for name, row in _race(field, shapes, torch.float32, args).items():
+            figures = {key: row[key] for key in kept if key in row}
+            if "ms" in row:
+                figures["ms_per_unit"] = row["ms"] / factor
+            yield {"grown": grown, "factor": factor, "optimizer": name, **figures}
