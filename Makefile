@@ -1,17 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BUILD_INPUTS := pyproject.toml setup.cfg setup.py $(wildcard kernels/*)
+BUILD_INPUTS := pyproject.toml setup.cfg setup.py $(shell find kernels -type f)
 
-.PHONY: demo test lint benchmark gpu-check
+.PHONY: demo test quick lint benchmark gpu-check gpu-rehearsal
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/digits.py
 
 # OpenMP threads that spin while they wait would starve the other worker.
-test: export OMP_WAIT_POLICY = passive
+test quick: export OMP_WAIT_POLICY = passive
 test: .venv/installed-dev
 	$(BIN)/python -c "import layerwise._native"
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+quick: .venv/installed-dev
+	$(BIN)/python -m pytest -q -n 2 -m quick
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -24,6 +27,9 @@ benchmark: .venv/installed-dev
 # Uses the Python at hand, and installs nothing.
 gpu-check:
 	$(PYTHON) -m tests.gpu_check $(or $(OUT),gpu-check)
+
+gpu-rehearsal: .venv/installed-dev
+	$(BIN)/python -m tests.gpu_check --rehearse $(or $(OUT),build/gpu-rehearsal)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

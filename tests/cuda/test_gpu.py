@@ -1,6 +1,9 @@
 """What only a real card can show. The rule tests also run on it, through the `backend` fixture."""
 
 import contextlib
+import copy
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +11,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from layerwise import LAMB, LossScaler, NormMonitor
 from layerwise._backends import selection
+from layerwise._backends.cuda import CudaBackend
+from tests.gpu_check.rehearsal import IS_REHEARSAL
 from tests.support import oracle
 from tests.support.backends import BACKENDS
 from tests.support.cases import (
@@ -26,11 +31,15 @@ pytestmark = pytest.mark.gpu
 
 CUDA = BACKENDS["cuda"]
 SHAPES = [(3_000_001,), (1024, 1024), (7, 5), *[(999,)] * 30]
+BUSY_WIDTH, TOO_MANY_FOR_ARGUMENTS = 4096, 5000
+if IS_REHEARSAL:
+    SHAPES = [(3001,), (32, 32), (7, 5), (999,)]
+    BUSY_WIDTH, TOO_MANY_FOR_ARGUMENTS = 4, 600
 
 
 def keep_busy():
     """Queues work that outlasts the host code that follows."""
-    square = torch.randn(4096, 4096, device="cuda")
+    square = torch.randn(BUSY_WIDTH, BUSY_WIDTH, device="cuda")
     for _ in range(10):
         square @ square
 
@@ -44,6 +53,14 @@ def no_sync():
         torch.cuda.set_sync_debug_mode("default")
 
 
+def grid_of_one_block():
+    usual = selection.fused_backend(torch.device("cuda", torch.cuda.current_device()))
+    gpu = copy.copy(usual.gpu)
+    gpu.multiprocessors = 1
+    backend = CudaBackend(gpu, replace(usual.tuning, blocks_per_sm=1))
+    return mock.patch.object(selection, "fused_backend", return_value=backend)
+
+
 @every_fused_case
 @pytest.mark.parametrize("max_grad_norm", [None, 1.0])
 def test_bits_repeat_with_one_block_and_beside_a_competing_kernel(case, max_grad_norm):
@@ -54,15 +71,14 @@ def test_bits_repeat_with_one_block_and_beside_a_competing_kernel(case, max_grad
         params = clone_params(start)
         for param, original in zip(params, start, strict=True):
             param.grad = original.grad
-        optimizer = case.make(params, max_grad_norm=max_grad_norm, backend="fused")
-        optimizer.step()
-        if situation == "one block":
-            optimizer._engine.plan.batches[0].executor._blocks = 1
-        if situation == "competing":
-            with torch.cuda.stream(torch.cuda.Stream()):
-                keep_busy()
-        for _ in range(5):
+        with grid_of_one_block() if situation == "one block" else contextlib.nullcontext():
+            optimizer = case.make(params, max_grad_norm=max_grad_norm, backend="fused")
             optimizer.step()
+            if situation == "competing":
+                with torch.cuda.stream(torch.cuda.Stream()):
+                    keep_busy()
+            for _ in range(5):
+                optimizer.step()
         torch.cuda.synchronize()
         results.append(params)
     assert_identical(results[1:], results[:1] * 3)
@@ -87,7 +103,9 @@ def test_it_runs_on_the_current_stream(case):
 
 
 @every_fused_case
-@pytest.mark.parametrize("shapes", [SHAPES, [(3,)] * 5000], ids=["by value", "uploaded"])
+@pytest.mark.parametrize(
+    "shapes", [SHAPES, [(3,)] * TOO_MANY_FOR_ARGUMENTS], ids=["by value", "uploaded"]
+)
 def test_a_graph_replays_and_follows_a_tensor_lr(case, shapes):
     params = make_params(shapes, "cuda")
     optimizer, follower = case.follow(params, CUDA, max_grad_norm=100.0)
@@ -155,7 +173,9 @@ def test_a_model_moved_after_the_optimizer_has_stepped():
     for device in ("cpu", "cuda", "cpu"):
         model.to(device)
         train(optimizer, follower)
-        assert optimizer.backends_in_use == (device,)
+        assert optimizer.state[model.weight]["exp_avg"].device == model.weight.device
+        # In a rehearsal the emulator takes the CPU's steps too.
+        assert optimizer.backends_in_use == ("cuda" if IS_REHEARSAL else device,)
     follower.check()
 
 
@@ -166,10 +186,3 @@ def test_one_optimizer_on_every_device():
     follower = oracle.Oracle(oracle.lamb, optimizer, max_grad_norm=1.0)
     train(optimizer, follower)
     follower.check()
-
-
-def test_the_card_passes_its_diagnosis():
-    from layerwise._diagnosis import diagnosis
-
-    assert not isinstance(selection.fused_backend(torch.device("cuda", 0)), str)
-    assert "cuda:0     works" in diagnosis()

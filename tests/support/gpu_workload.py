@@ -2,9 +2,13 @@
 
 import torch
 
-from layerwise._backends.cuda import Tuning
+from layerwise._backends import selection
+from tests.gpu_check.rehearsal import IS_REHEARSAL
 from tests.support.cases import CASES, FUSED_CASES, give_gradients, make_params
 from tests.support.tensors import random_gradient
+
+# Two of these are outside the table. On the CPU, as in a rehearsal, the host would refuse them.
+ROWS = [5, 0, 5, 2] if IS_REHEARSAL else [5, 0, 6, 5, -1, 2]
 
 
 def exercise(device, chunk):
@@ -19,7 +23,7 @@ def exercise(device, chunk):
             if name in FUSED_CASES:
                 tables = [make_params([(6, 131)], device, dtype)[0] for dtype in dtypes]
                 for table in tables:
-                    table.grad = random_gradient(table, [5, 0, 6, 5, -1, 2])  # two are outside
+                    table.grad = random_gradient(table, ROWS)
                 groups.append({"params": tables, "rowwise": True})
             optimizer = case.make(groups, max_grad_norm=max_grad_norm, backend="fused")
             for _ in range(2):
@@ -27,6 +31,18 @@ def exercise(device, chunk):
             assert optimizer.backends_in_use == ("cuda",)
 
 
+def exercise_long_arguments(device):
+    """Too many gradients for the kernel that takes 4 KB of arguments."""
+    params = make_params([(3,)] * 600, device)
+    give_gradients(params)
+    for name in ("lars", "lamb"):
+        optimizer = CASES[name].make(params, backend="fused")
+        optimizer.step()
+        assert optimizer.backends_in_use == ("cuda",)
+
+
 if __name__ == "__main__":
-    exercise("cuda", Tuning().chunk)
+    exercise("cuda", selection.fused_backend(torch.device("cuda", 0)).tuning.chunk)
+    exercise_long_arguments("cuda")
     torch.cuda.synchronize()
+    print("Every path of the kernels has run")
