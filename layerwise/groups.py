@@ -8,6 +8,7 @@ from torch import nn
 
 from . import _options as options
 from ._engine import checks
+from ._interop.shapes import full_shape
 
 
 def param_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
@@ -29,7 +30,7 @@ def param_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     for name, param in model.named_parameters():
         if nn.parameter.is_lazy(param):
             raise ValueError(f"parameter {name!r} has no shape yet: run the model once first")
-        (matrices if param.ndim > 1 else vectors)[name] = param
+        (matrices if len(full_shape(param)) > 1 else vectors)[name] = param
 
     def group(name: str, members: dict[str, nn.Parameter], **keys: Any) -> dict[str, Any]:
         return {"name": name, "params": [*members.values()], "param_names": [*members], **keys}
