@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+import os
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from decimal import Decimal
+from enum import Enum
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,6 +22,28 @@ if TYPE_CHECKING:
 
 Group = dict[str, Any]
 Backend = Literal["auto", "fused", "torch"]
+
+
+def plain(value: Any) -> Any:
+    """The same value in Python's own types, which are all that `weights_only=True` loads."""
+    if isinstance(value, Enum):
+        return plain(value.value)
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, bool | bytes | torch.Size):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)  # a subclass may print as something else
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Real | Decimal):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence | Set):
+        kind = tuple if isinstance(value, tuple) else set if isinstance(value, Set) else list
+        return kind(map(plain, value))
+    return value
 
 
 def number(name: str, value: object) -> float:

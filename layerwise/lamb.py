@@ -91,8 +91,8 @@ class LAMB(RuleOptimizer):
         )
 
     def _import_group(self, saved: Group) -> None:
-        if "trust_clip" in saved:  # timm
-            saved["trust_bounds"] = (0.0, 1.0) if saved.pop("trust_clip") else None
+        is_clipped = saved.pop("trust_clip", False)  # timm
+        saved.setdefault("trust_bounds", (0.0, 1.0) if is_clipped else None)
         if "use_nvlamb" in saved:  # our drop-in for apex
             saved["always_adapt"] = saved.pop("use_nvlamb")
         if not saved.pop("adam_w_mode", True):

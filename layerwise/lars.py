@@ -107,6 +107,5 @@ class LARS(RuleOptimizer):
         if "trust_coeff" in saved:  # timm
             saved["trust_coefficient"] = saved.pop("trust_coeff")
             saved["clip"] = saved.pop("trust_clip", False)
-            saved.update(denominator="sum", lr_in_momentum=False)
         foreign.import_timm_adaptation(saved)
         foreign.drop_foreign_options(saved, self._options.max_grad_norm)

@@ -30,6 +30,8 @@ _SIGNATURES = (
     ("lbfgs", {"history_size"}),
     ("radam", {"betas", "foreach", "decoupled_weight_decay"}),
     ("adamax", {"betas", "foreach", "capturable"}),
+    ("legacy-adam", {"bias_correction", "max_grad_norm"}),
+    ("adamw", {"bias_correction", "betas"}),
 )
 
 # State that some well-known algorithm keeps. Other keys may be the user's, and are kept.
@@ -39,6 +41,7 @@ STATE_KEYS = {"momentum_buffer", "exp_avg", "exp_avg_sq", "exp_inf", "square_avg
 _UNSUPPORTED = (
     "amsgrad",
     "caution",
+    "clipping_threshold",
     "decoupled_decay",
     "corrected_weight_decay",
     "fixed_decay",
@@ -83,11 +86,51 @@ def with_step_per_parameter(state_dict: StateDict) -> StateDict:
     return {**state_dict, "state": states, "param_groups": groups}
 
 
+def implied_options(saved: Group, current: Group, algorithm: str) -> Group:
+    """What the library that wrote a group does without an option to say so."""
+    if "layerwise_rule" in saved or identify(saved) is None:
+        return {}
+    if algorithm == "lars":
+        return {"denominator": "sum", "lr_in_momentum": False, **_lars_options(saved, current)}
+    if algorithm == "lamb" and "always_adapt" in saved:  # timm
+        return {"adapt": True, "adam_w_mode": True}
+    if algorithm == "lamb" and "bias_correction" in saved and "use_nvlamb" not in current:  # apex
+        if saved["weight_decay"] == 0 and current.get("adapt"):
+            raise ValueError(
+                "apex does not save use_nvlamb, which decides whether a group without weight decay "
+                "is adapted: give that group adapt=False, or load into compat.apex.FusedLAMB"
+            )
+        return {"adapt": saved["weight_decay"] != 0}
+    if algorithm == "adamw" and "caution" in saved:  # timm's AdamWLegacy
+        return {"decoupled_weight_decay": True}
+    return {}
+
+
+def _lars_options(saved: Group, current: Group) -> Group:
+    if "trust_coeff" in saved:  # timm
+        return {"adapt": True}
+    if "eps" in saved:  # lightly
+        return {"adapt": saved["weight_decay"] != 0, "clip": False}
+    # pytorch_optimizer neither decays nor adapts a vector, whatever its group says.
+    matrices = {param.ndim > 1 for param in current["params"]}
+    if len(matrices) > 1:
+        raise ValueError(
+            "pytorch_optimizer's LARS treats vectors apart from the matrices in the same group, "
+            "which has no equivalent here: continue with the optimizer that wrote the checkpoint"
+        )
+    if saved.get("dampening") and "step" not in saved:
+        raise ValueError(
+            "pytorch_optimizer's LARS applies dampening to its first step, unlike ours"
+        )
+    vectors = {"adapt": False, "weight_decay": 0.0} if False in matrices else {}
+    return {"adapt": True, "clip": False, "eps": 0.0, **vectors}
+
+
 def refuse_unsupported(saved: Group, supported: Collection[str] = ()) -> None:
     for key in _UNSUPPORTED:
-        if key not in supported and saved.pop(key, False):
+        if key not in supported and (value := saved.pop(key, False)):
             raise ValueError(
-                f"the checkpoint was trained with {key}=True, which has no equivalent here: "
+                f"the checkpoint was trained with {key}={value}, which has no equivalent here: "
                 "continue with the optimizer that wrote it, which LARC can wrap"
             )
 
@@ -101,6 +144,12 @@ def refuse_unknown_options(saved: Group, current: Group) -> None:
         raise ValueError(
             f"the checkpoint has the options {unknown}, which mean nothing here, so it seems to be "
             "another algorithm's. If they do not affect the step, delete them from its groups"
+        )
+    if identify(saved) is None:
+        raise ValueError(
+            f"the checkpoint has only the options {sorted(saved.keys() - {'params'})}, so it may "
+            "be another algorithm's. If it is this one's, say so by giving each of its groups a "
+            "layerwise_rule: 'lars', 'lamb', 'adamw' or 'sgd'"
         )
 
 
@@ -131,6 +180,8 @@ def import_adam_variant(saved: Group) -> None:
         saved["variant"] = "torch" if saved.pop("decoupled_weight_decay") else "l2"
     if "correct_bias" in saved:  # transformers 4
         saved.update(variant="transformers", bias_correction=saved.pop("correct_bias"))
+    if "variant" in saved:
+        saved.setdefault("bias_correction", True)
 
 
 def require_bias_correction(saved: Group) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import Enum
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -16,10 +16,11 @@ from torch.optim.optimizer import StateDict
 from .._backends.interface import Family
 from .._engine import sharding
 from .._engine.checks import ParameterError
-from .._engine.state import MOMENT_KEYS, REMAINDER_KEY, ParamState, as_torch_expects, check_state
+from .._engine.state import MOMENT_KEYS, REMAINDER_KEY, ParamState, check_state
 from .._engine.work import label
-from .._options import Group, unshare_learning_rates
-from . import foreign
+from .._interop.callers import is_in_distributed_checkpoint
+from .._options import Group, plain, unshare_learning_rates
+from . import foreign, undo
 
 FORMAT = 1
 
@@ -30,27 +31,52 @@ def export_on_save(optimizer: Optimizer, family: Family) -> None:
 
 
 def _export(family: Family, optimizer: Optimizer, state_dict: StateDict) -> StateDict:
-    states = {key: as_torch_expects(family, state) for key, state in state_dict["state"].items()}
+    """As in torch, the tensors stay live: later steps change them."""
+    needs_every_key = is_in_distributed_checkpoint()  # it loads into what a new optimizer exports
+    states = {key: dict(state) for key, state in state_dict["state"].items()}
     for state in states.values():
-        remainder = state.get(REMAINDER_KEY)
+        step, remainder = state.get("step"), state.get(REMAINDER_KEY)
+        is_needed = needs_every_key and "momentum_buffer" in state
+        if family is Family.SGD and not is_needed and step == 0:
+            del state["step"]
+            state.pop("momentum_buffer", None)  # torch would take it as started, and dampen
+        elif isinstance(step, Tensor) and not step.is_cpu:
+            state["step"] = saved_on_cpu(step)
         if sharding.is_dtensor(remainder) and remainder.dtype is torch.int16:
             state[REMAINDER_KEY] = remainder.int()  # collectives cannot gather int16
     return with_plain_options({**state_dict, "state": states})
 
 
+def saved_on_cpu(step: Tensor) -> Tensor:
+    """A live view that pickles as a CPU tensor, as torch's loader leaves a step where it is."""
+    view = step.detach()
+    vars(view)["__reduce_ex__"] = partial(_reduce_on_cpu, step)
+    return view
+
+
+def _reduce_on_cpu(step: Tensor, protocol: int) -> Any:
+    return step.detach().cpu().__reduce_ex__(protocol)
+
+
 def with_plain_options(state_dict: StateDict) -> StateDict:
-    """Turns NumPy values, which `weights_only=True` refuses to load, into Python's own."""
-    groups = [{key: _plain(value) for key, value in g.items()} for g in state_dict["param_groups"]]
-    return {**state_dict, "param_groups": groups}
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
+    """Also reaches the groups of a checkpoint that a wrapper such as Lookahead has nested."""
+    result = dict(state_dict)
+    for key, value in state_dict.items():
+        if key == "param_groups":
+            result[key] = plain(value)
+        elif isinstance(value, dict) and "param_groups" in value:
+            result[key] = with_plain_options(value)
+    return result
 
 
 def fill_missing(saved: Group, current: Group, defaults: Mapping[str, Any]) -> None:
+    """Gives a group the keys that it lacks, and the types that saving took from its values."""
+    for key in saved.keys() & current.keys():
+        value = current[key]
+        if isinstance(value, Enum):
+            saved[key] = next((m for m in type(value) if plain(m) == saved[key]), saved[key])
+        elif hasattr(value, "_fields") and type(saved[key]) is tuple:
+            saved[key] = type(value)(*saved[key])
     for key, default in defaults.items():
         saved.setdefault(key, current.get(key, default))
     for key in ("adapt", "rowwise"):  # a group may have these although its optimizer has no default
@@ -131,13 +157,15 @@ def load(
     def before(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
         groups = optimizer.param_groups
         check_fit(groups, state_dict, algorithm)
-        identified = all(map(foreign.identify, state_dict["param_groups"]))
+        originals = state_dict["param_groups"]
         state_dict = foreign.with_step_per_parameter(state_dict)
-        for saved, current in zip(state_dict["param_groups"], groups, strict=True):
-            original = dict(saved)
+        for original, saved, current in zip(
+            originals, state_dict["param_groups"], groups, strict=True
+        ):
+            saved.update(foreign.implied_options(original, current, algorithm))
             import_group(saved, current)  # first, as it can say more of the options that it knows
             foreign.refuse_unknown_options(original, current)
-        check_states(groups, state_dict, partial(_check_saved_state, family, identified))
+        check_states(groups, state_dict, partial(_check_saved_state, family))
         for param, state in _saved_states(groups, state_dict):
             states[param] = _own_copy(family, param, state)
         return {**state_dict, "state": {}}
@@ -146,19 +174,20 @@ def load(
         optimizer.state.update(states)
         unshare_learning_rates(optimizer.param_groups)
 
+    def load_with_hooks() -> None:
+        with (
+            optimizer.register_load_state_dict_pre_hook(before),
+            optimizer.register_load_state_dict_post_hook(after, prepend=True),
+        ):
+            base_load(state_dict)
+
     check_type(state_dict)
-    with (
-        optimizer.register_load_state_dict_pre_hook(before),
-        optimizer.register_load_state_dict_post_hook(after, prepend=True),
-    ):
-        base_load(state_dict)
+    undo.all_or_nothing(optimizer, load_with_hooks)
 
 
-def _check_saved_state(family: Family, identified: bool, param: Tensor, state: ParamState) -> None:
-    known = (*MOMENT_KEYS[family], REMAINDER_KEY, "step", "max_exp_avg_sq")
-    for key, value in state.items():
-        suspect = key in foreign.STATE_KEYS or not identified
-        if suspect and key not in known and isinstance(value, Tensor):
+def _check_saved_state(family: Family, param: Tensor, state: ParamState) -> None:
+    for key in foreign.STATE_KEYS.difference(MOMENT_KEYS[family]):
+        if isinstance(state.get(key), Tensor):
             raise ParameterError(f"was saved with {key}, which belongs to another algorithm")
     check_state(family, param, state)
 
@@ -174,6 +203,9 @@ def _own_copy(family: Family, param: Tensor, state: ParamState) -> ParamState:
     if state.get("step") is not None:
         step = torch.as_tensor(state["step"]).detach()
         result["step"] = step.to(param.device, torch.float32, copy=True).reshape(())
-        if family is Family.SGD and state.get("momentum_buffer") is not None:
-            result["step"].clamp_(min=1)  # a buffer that was saved has started
+        buffer = state.get("momentum_buffer")
+        # Step 0 means that the momentum has not started, unless torch's SGD has filled the buffer
+        # since: that keeps the count without advancing it.
+        if family is Family.SGD and buffer is not None and step == 0:
+            result["step"].fill_(bool(sharding.local(buffer).to_dense().any()))
     return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 from torch import Tensor
@@ -12,40 +13,33 @@ from torch.optim.optimizer import StateDict
 from .._engine.checks import check_companion
 from .._engine.state import ParamState
 from .._options import Group
-from . import foreign, state_dicts
+from . import foreign, state_dicts, undo
 
 # The state of torch's optimizers that is neither a scalar nor shaped like its parameter.
 _FACTORED_KEYS = ("row_var", "col_var")
 
 
 def save(optimizer: Optimizer) -> StateDict:
-    state_dict = optimizer.state_dict()
-    return (
-        state_dicts.with_plain_options(state_dict) if "param_groups" in state_dict else state_dict
-    )
+    return state_dicts.with_plain_options(optimizer.state_dict())
 
 
 def load(optimizer: Optimizer, state_dict: StateDict, check_group: Callable[[Group], None]) -> None:
     """Loads through the optimizer's own loader, and undoes that if the result does not fit."""
-    state, groups = optimizer.state, optimizer.param_groups
+    groups = [dict(group) for group in optimizer.param_groups]
     has_own_loader = "load_state_dict" in vars(optimizer) or (
         type(optimizer).load_state_dict is not Optimizer.load_state_dict
     )
-    try:
-        if has_own_loader:
+
+    def load_and_check() -> None:
+        with (
+            nullcontext() if has_own_loader else optimizer.register_load_state_dict_pre_hook(_check)
+        ):
             optimizer.load_state_dict(state_dict)
-        else:
-            with optimizer.register_load_state_dict_pre_hook(_check):
-                optimizer.load_state_dict(state_dict)
         for loaded, previous in zip(optimizer.param_groups, groups, strict=True):
             state_dicts.fill_missing(loaded, previous, optimizer.defaults)
             check_group(loaded)
-    except Exception:
-        if optimizer.state is not state:
-            optimizer.state = state
-        if optimizer.param_groups is not groups:
-            optimizer.param_groups = groups
-        raise
+
+    undo.all_or_nothing(optimizer, load_and_check, undo.at_risk(optimizer))
 
 
 def _check(optimizer: Optimizer, state_dict: StateDict) -> None:
