@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from . import _options as options
 from ._backends.interface import Controls, moved
+from ._checkpoint import undo
 from ._engine import sharding
 from ._engine.engine import Engine
 from ._engine.optimizer import behind_proxy, reports_its_step
@@ -20,6 +21,10 @@ from ._engine.work import Work
 from ._options import StepOptions
 
 Outputs = TypeVar("Outputs", bound=Tensor | Iterable[Any])
+
+MIN_SCALE = 2.0**-14
+MAX_SCALE = 2.0**126  # the reciprocal of anything larger is denormal in float32
+PATIENCE = 10  # overflows in a row, at a scale that cannot fall, before a warning
 
 
 class LossScaler:
@@ -31,6 +36,7 @@ class LossScaler:
 
     Args:
         dynamic: With `False` the scale stays at `init_scale`. Overflowed steps are still skipped.
+        min_scale: The scale never falls below this, or below `init_scale` if that is lower.
 
     Example:
         >>> model = torch.nn.Linear(4, 2).half()
@@ -50,12 +56,21 @@ class LossScaler:
         growth_interval: int = 2000,
         *,
         dynamic: bool = True,
+        min_scale: float = MIN_SCALE,
     ) -> None:
         self._dynamic = options.flag("dynamic", dynamic)
-        self._scale = torch.tensor(_valid_scale("init_scale", init_scale), dtype=torch.float32)
+        init_scale = _valid_scale("init_scale", init_scale)
+        self._floor = min(_valid_scale("min_scale", min_scale), init_scale)
+        self._scale = torch.tensor(init_scale, dtype=torch.float32)
         self._good_steps = torch.zeros((), dtype=torch.int32)
+        self._stuck_steps = self._stuck_steps_on_host = torch.zeros_like(self._good_steps)
+        self._has_warned = False
         self._configure(growth_factor, backoff_factor, growth_interval)
-        self._start()
+        # Since the last update(), by the id of the optimizer:
+        self._unscaled: dict[int, Tensor] = {}  # whether it had overflowed
+        self._stepped: set[int] = set()
+        self._overflows: list[Tensor] = []
+        self._engines: WeakKeyDictionary[Optimizer, Engine] = WeakKeyDictionary()
 
     def _configure(self, growth_factor: float, backoff_factor: float, growth_interval: int) -> None:
         if not 1 < options.number("growth_factor", growth_factor) < torch.inf:
@@ -65,19 +80,15 @@ class LossScaler:
         self._growth_interval = options.count("growth_interval", growth_interval, least=1)
         self._growth_factor, self._backoff_factor = float(growth_factor), float(backoff_factor)
 
-    def _start(self) -> None:
-        # Since the last update(), by the id of the optimizer:
-        self._unscaled: dict[int, Tensor] = {}  # whether it had overflowed
-        self._stepped: set[int] = set()
-        self._overflows: list[Tensor] = []
-        self._engines: WeakKeyDictionary[Optimizer, Engine] = WeakKeyDictionary()
-
     def scale(self, outputs: Outputs) -> Outputs:
         """Multiplies a tensor, or each tensor in a list or tuple, by the scale."""
         if isinstance(outputs, Tensor):
             if self._scale.is_cpu and not outputs.is_cpu:
                 self._scale = moved(self._scale, outputs.device)
                 self._good_steps = moved(self._good_steps, outputs.device)
+                self._stuck_steps = moved(self._stuck_steps, outputs.device)
+                if outputs.is_cuda:
+                    self._stuck_steps_on_host = self._stuck_steps_on_host.pin_memory()
             return cast(Outputs, outputs * moved(self._scale, outputs.device))
         if isinstance(outputs, str) or not isinstance(outputs, Iterable):
             raise TypeError(f"outputs must be tensors, not {type(outputs).__name__}")
@@ -139,23 +150,38 @@ class LossScaler:
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Backs the scale off after an overflow, or grows it after `growth_interval` good steps."""
         if isinstance(new_scale, Tensor):
-            self._scale.copy_(new_scale.reshape(()))
+            self._scale.copy_(new_scale.reshape(())).clamp_(min=self._floor)
         elif new_scale is not None:
-            self._scale.fill_(_valid_scale("new_scale", new_scale))
+            self._scale.fill_(max(_valid_scale("new_scale", new_scale), self._floor))
         elif not self._overflows:
             raise RuntimeError("update() follows step(), and there has been none since the last")
-        elif self._dynamic:
-            overflowed = torch.stack([moved(o, self._scale.device) for o in self._overflows]).any()
+        else:
+            self._adapt(torch.stack([moved(o, self._scale.device) for o in self._overflows]).any())
+        self._unscaled, self._stepped, self._overflows = {}, set(), []
+        if self._stuck_steps.is_cuda:  # it arrives in time for some later update
+            self._stuck_steps_on_host.copy_(self._stuck_steps, non_blocking=True)
+        self._warn_if_stuck(int(self._stuck_steps_on_host))
+
+    def _adapt(self, overflowed: Tensor) -> None:
+        """Works in place, so that a CUDA graph can replay it."""
+        is_stuck = overflowed & (self._scale <= self._floor) if self._dynamic else overflowed
+        self._stuck_steps.add_(1).mul_(is_stuck)
+        if self._dynamic:
             good_steps = torch.where(overflowed, 0, self._good_steps + 1)
             is_due, grown = good_steps >= self._growth_interval, self._scale * self._growth_factor
-            scale = torch.where(is_due & grown.isfinite(), grown, self._scale)
-            # In place, so that a CUDA graph can replay this.
-            self._scale.copy_(torch.where(overflowed, scale * self._backoff_factor, scale))
+            scale = torch.where(is_due & (grown <= MAX_SCALE), grown, self._scale)
+            backed_off = (scale * self._backoff_factor).clamp(min=self._floor)
+            self._scale.copy_(torch.where(overflowed, backed_off, scale))
             self._good_steps.copy_(torch.where(is_due, 0, good_steps))
-        self._unscaled, self._stepped, self._overflows = {}, set(), []
+
+    def _warn_if_stuck(self, stuck_steps: int) -> None:
+        had_warned, self._has_warned = self._has_warned, stuck_steps >= PATIENCE
+        if self._has_warned and not had_warned:
+            warn_of_stuck_scale()
 
     def get_scale(self) -> float:
         """The current scale. This waits for the device."""
+        self._warn_if_stuck(int(self._stuck_steps_on_host.copy_(self._stuck_steps)))
         return float(self._scale)
 
     def state_dict(self) -> dict[str, Any]:
@@ -169,24 +195,36 @@ class LossScaler:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads a checkpoint of this class or of `GradScaler`."""
-        if missing := self.state_dict().keys() - state_dict.keys():
+        settings = ("growth_factor", "backoff_factor", "growth_interval")
+        if missing := {"scale", *settings, "_growth_tracker"} - state_dict.keys():
             raise ValueError(
                 f"this is not a checkpoint of an enabled loss scaler: it lacks {sorted(missing)}"
             )
-        scale = _valid_scale("scale", state_dict["scale"])
+        scale = max(options.non_negative("scale", state_dict["scale"]), self._floor)
         good_steps = options.count("_growth_tracker", state_dict["_growth_tracker"], least=0)
-        self._configure(
-            *(state_dict[k] for k in ("growth_factor", "backoff_factor", "growth_interval"))
-        )
-        self._scale.fill_(scale)
-        self._good_steps.fill_(good_steps)
+
+        def load() -> None:
+            self._configure(*(state_dict[key] for key in settings))
+            self._scale.fill_(_valid_scale("scale", scale))
+            self._good_steps.fill_(good_steps)
+
+        undo.all_or_nothing(self, load, overwritten=(self._scale, self._good_steps))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"dynamic": self._dynamic, **self.state_dict()}
+        return {"dynamic": self._dynamic, "min_scale": self._floor, **self.state_dict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        LossScaler.__init__(self, dynamic=state["dynamic"])
+        floor = state.get("min_scale", MIN_SCALE)
+        LossScaler.__init__(self, floor, dynamic=state["dynamic"], min_scale=floor)
         self.load_state_dict(state)
+
+
+def warn_of_stuck_scale() -> None:
+    warnings.warn(
+        f"{PATIENCE} steps in a row have overflowed and been skipped, and the loss scale is at its "
+        "floor. Look for inf or NaN in the loss, the data and the weights, or lower the floor",
+        stacklevel=3,
+    )
 
 
 def _multiply(gradients: list[Tensor], factor: Tensor) -> None:
@@ -203,6 +241,6 @@ def _multiply(gradients: list[Tensor], factor: Tensor) -> None:
 
 def _valid_scale(name: str, value: object) -> float:
     scale = options.positive(name, value)
-    if scale > torch.finfo(torch.float32).max:
-        raise ValueError(f"{name} must be finite in float32, not {scale}")
+    if not 1 / MAX_SCALE <= scale <= torch.finfo(torch.float32).max:
+        raise ValueError(f"{name} must be finite and normal in float32, not {scale}")
     return scale

@@ -13,11 +13,13 @@ from torch.optim import Optimizer
 from .. import _options as options
 from .._backends.interface import Controls
 from .._backends.precision import REMAINDER_DTYPES, join_weight
+from .._checkpoint import undo, wrapped
 from .._engine import takeover
 from .._engine.engine import Engine
 from .._engine.state import REMAINDER_KEY
 from .._engine.work import Work
 from .._options import Group, StepOptions
+from ..scaler import MAX_SCALE, MIN_SCALE, PATIENCE, warn_of_stuck_scale
 
 
 @dataclass
@@ -32,12 +34,16 @@ class _Scale:
     value: float = 1.0
     good_steps: int = 0
 
+    @property
+    def floor(self) -> float:
+        return self.min_loss_scale or min(MIN_SCALE, self.init_scale, self.max_loss_scale)
+
     def update(self, overflow: bool) -> None:
         self.good_steps = 0 if overflow else self.good_steps + 1
         if overflow:
-            self.value = max(self.value / self.scale_factor, self.min_loss_scale or 0)
+            self.value = max(self.value / self.scale_factor, self.floor)
         elif self.good_steps >= self.scale_window:
-            self.value = min(self.value * self.scale_factor, self.max_loss_scale)
+            self.value = min(self.value * self.scale_factor, self.max_loss_scale, MAX_SCALE)
             self.good_steps = 0
 
     @classmethod
@@ -76,11 +82,13 @@ class FP16_Optimizer:
         if unknown := set(dynamic_loss_args or ()) - set(known):
             raise ValueError(f"dynamic_loss_args takes {known}, not {sorted(unknown)}")
         self.optimizer = init_optimizer
-        self.dynamic_loss_scale = dynamic_loss_scale
+        self.dynamic_loss_scale = bool(dynamic_loss_scale)
         self.verbose = verbose
         self.overflow = False
-        self._scale = _Scale(**(dynamic_loss_args or {}))
-        self.loss_scale = self._scale.init_scale if dynamic_loss_scale else static_loss_scale
+        self._scale = _Scale(**options.plain(dynamic_loss_args or {}))
+        first_scale = min(self._scale.init_scale, self._scale.max_loss_scale)
+        self.loss_scale = first_scale if dynamic_loss_scale else static_loss_scale
+        self._stuck_steps = 0
         self._engine = Engine()
         # The scales that the gradients of the 16-bit and of the other weights carry now.
         self._carried: tuple[float, float] | None = None
@@ -179,8 +187,24 @@ class FP16_Optimizer:
         self._carried = (half_scale, 1.0)
         work, controls = Work.for_survey(self.param_groups), Controls(skip_nonfinite=True)
         self.overflow = bool(self._engine.survey(work, StepOptions(), controls).skipped())
+        can_fall = self.dynamic_loss_scale and self.loss_scale > self._scale.floor
+        self._stuck_steps = self._stuck_steps + 1 if self.overflow and not can_fall else 0
         if self.dynamic_loss_scale:
             self._scale.update(self.overflow)
+        if self._stuck_steps == PATIENCE:
+            warn_of_stuck_scale()
+
+    def inspect_master_grad_data(self) -> list[list[Tensor | None]] | None:
+        """The unscaled gradients of each group, or `None` after an overflow."""
+        if self.overflow:
+            self.maybe_print("Gradient overflow: there are no valid gradients to inspect")
+            return None
+        gradients = ([param.grad for param in group["params"]] for group in self.param_groups)
+        return [[None if grad is None else grad.detach() for grad in group] for group in gradients]
+
+    def maybe_print(self, msg: str) -> None:
+        if self.verbose:
+            print(msg)
 
     def clip_master_grads(self, max_norm: float, norm_type: float | str = 2) -> Tensor | int:
         """Returns the norm before clipping, or −1 after an overflow."""
@@ -198,8 +222,9 @@ class FP16_Optimizer:
                 self._copy_masters_to_model()
         if self.overflow:
             takeover.mark_stepped(self.optimizer)
-            if self.verbose:
-                print(f"Gradient overflow: skipping the step. The loss scale is {self.loss_scale}")
+            self.maybe_print(
+                f"Gradient overflow: skipping the step. The loss scale is {self.loss_scale}"
+            )
             return None
         result = self.optimizer.step()
         self._copy_masters_to_model()
@@ -212,24 +237,24 @@ class FP16_Optimizer:
             scale, loss = self.loss_scale, closure()
             if not self.overflow:
                 return loss
-            if not 2.0**-24 < self.loss_scale < scale:
+            if self.loss_scale >= scale:
                 raise FloatingPointError(
                     f"the closure's gradients hold inf or NaN at loss scale {scale}, which cannot "
                     "be lowered further"
                 )
 
-    @torch.no_grad()
     def _copy_masters_to_model(self) -> None:
-        if pairs := self._pairs():
-            halves, masters = zip(*pairs, strict=True)
-            torch._foreach_copy_(halves, masters)
+        for dtype in REMAINDER_DTYPES:  # up to torch 2.10, CUDA writes a list in its first dtype
+            if pairs := [(h.detach(), m.detach()) for h, m in self._pairs() if h.dtype is dtype]:
+                halves, masters = zip(*pairs, strict=True)
+                torch._foreach_copy_(halves, masters)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "loss_scaler": asdict(self._scale),
+            "loss_scaler": options.plain(asdict(self._scale)),
             "dynamic_loss_scale": self.dynamic_loss_scale,
             "overflow": self.overflow,
-            "optimizer_state_dict": self.optimizer.state_dict(),
+            "optimizer_state_dict": wrapped.save(self.optimizer),
             "fp32_from_fp16": [[m.detach() for m in group] for group in self.fp32_from_fp16_groups],
         }
 
@@ -246,13 +271,19 @@ class FP16_Optimizer:
                 "the checkpoint's master weights do not fit this model's 16-bit weights"
             )
         scale = _Scale.from_checkpoint(state_dict["loss_scaler"])
-        self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
-        self._scale, self.overflow = scale, state_dict["overflow"]
-        self.dynamic_loss_scale = state_dict["dynamic_loss_scale"]
-        with torch.no_grad():
+        if state_dict["dynamic_loss_scale"]:
+            scale.value = max(scale.value, scale.floor)
+
+        def load() -> None:
+            self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
+            self._scale, self.overflow = scale, state_dict["overflow"]
+            self.dynamic_loss_scale = state_dict["dynamic_loss_scale"]
             for master, value in zip(masters, saved, strict=True):
-                master.copy_(value)
-        self._copy_masters_to_model()
+                master.detach().copy_(value.detach())
+            self._copy_masters_to_model()
+
+        weights = [weight for pair in self._pairs() for weight in pair]
+        undo.all_or_nothing(self, load, [*weights, *undo.at_risk(self.optimizer)])
 
 
 @torch.no_grad()

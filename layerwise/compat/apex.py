@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from .. import _options as options
 from .. import larc
 from .._backends.interface import Decay, Measure, Rule, Trust
 from .._checkpoint import foreign
+from .._engine.optimizer import evaluate
 from .._engine.rules import adam_rule, is_adapted
+from .._interop.grad_scaler import scale_and_verdict
 from .._options import Group, StepOptions
 from ._base import DropIn, DropInAdam
 from ._fp16_optimizer import FP16_Optimizer
@@ -35,6 +38,8 @@ def _option_of_every_group(key: str) -> Any:
 
 class LARC(larc.LARC):
     """`layerwise.LARC` with the gradient measure, whatever it wraps."""
+
+    _inherits_step_options = False  # apex rescales first, and a wrapped FusedLAMB clips afterwards
 
     trust_coefficient = _option_of_every_group("larc_trust_coefficient")
     clip = _option_of_every_group("larc_clip")
@@ -93,6 +98,33 @@ class FusedAdam(DropInAdam):
                 device = group["params"][0].device
                 group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32, device=device)
 
+    def step(self, closure: Callable[[], Any] | None = None, *legacy: Any, **given: Any) -> Any:
+        """Takes one step. With `capturable`, a `grad_scaler` unscales it and may skip it."""
+        # If the signature named grad_scaler, GradScaler would switch to a deprecated protocol.
+        scaler = _grad_scaler_among(*legacy, **given)
+        if scaler is None or not (self._options.fused_unscale and scaler.is_enabled()):
+            return super().step(closure)
+        loss = evaluate(closure)
+        vars(self).update(attributes := scale_and_verdict(scaler, self))
+        try:
+            super().step()
+        finally:
+            for name in attributes:
+                delattr(self, name)
+        return loss
+
+
+def _grad_scaler_among(
+    grads: Any = None,
+    output_params: Any = None,
+    scale: Any = None,
+    grad_norms: Any = None,
+    grad_scaler: Any = None,
+) -> Any:
+    if any(value is not None for value in (grads, output_params, scale, grad_norms)):
+        raise RuntimeError("only LegacyFusedAdam takes grads, output_params, scale and grad_norms")
+    return grad_scaler
+
 
 class FusedLAMB(DropIn):
     """LAMB that clips the gradients, and adapts only groups with weight decay unless `use_nvlamb`.
@@ -144,6 +176,8 @@ class FusedLAMB(DropIn):
         )
 
     def _import_group(self, saved: Group) -> None:
+        if "trust_bounds" in saved:  # layerwise.LAMB
+            saved.update(use_nvlamb=True, adam_w_mode=True)
         for key in ("trust_clip", "trust_bounds"):
             if saved.pop(key, None):
                 raise ValueError(f"the checkpoint uses {key}: load it into layerwise.LAMB")

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -92,6 +93,71 @@ def test_apex_larc(backend):
         backend,
     )
     assert optimizer._delegated is None  # it was one fused step
+
+
+def test_apex_larc_rescales_before_fused_lamb_clips():
+    params = make_params(dtype=torch.float64)
+    optimizer = apex.LARC(apex.FusedLAMB(params, **COMMON), trust_coefficient=0.1, clip=False)
+    weights, states = list(map(oracle.as_array, params)), [{} for _ in params]
+    options = {**optimizer.param_groups[0]}
+    decay, lr, eps = COMMON["weight_decay"], COMMON["lr"], COMMON["eps"]
+    for _ in range(5):
+        give_gradients(params)
+        rescaled = []
+        for w, g in zip(weights, (oracle.as_array(p.grad) for p in params), strict=True):
+            rate = 0.1 * oracle.norm(w) / (oracle.norm(g) + decay * oracle.norm(w) + 1e-8)
+            rescaled.append(rate * (g + decay * w))
+        total = oracle.norm([oracle.norm(g) for g in rescaled])
+        assert total > 1  # or the clip would do nothing
+        for index, g in enumerate(rescaled):
+            m, v, c1, c2 = oracle.moments(g / (total + 1e-6), states[index], options)
+            # LARC has turned the decay off, and with it FusedLAMB's own ratio.
+            weights[index] = weights[index] - lr * m / c1 / (np.sqrt(v / c2) + eps)
+        optimizer.step()
+    torch.testing.assert_close(list(map(oracle.as_array, params)), weights, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("route", ["argument", "unscaled first", "GradScaler.step"])
+def test_fused_adam_with_a_grad_scaler(route):
+    params, scaler = make_params(), torch.amp.GradScaler("cpu", init_scale=1024.0)
+    twins = clone_params(params)
+    optimizer, twin = (apex.FusedAdam(p, capturable=True, **COMMON) for p in (params, twins))
+    steps = []
+    optimizer.register_step_post_hook(lambda *_: steps.append(1))
+    for step, factor in enumerate([1.0, torch.inf, 1.0]):
+        optimizer.zero_grad()
+        scaler.scale(factor * loss_of(params, step)).backward()
+        if route == "unscaled first":
+            scaler.unscale_(optimizer)
+        if route == "GradScaler.step":
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
+                scaler.step(optimizer)
+        else:
+            optimizer.step(grad_scaler=scaler)
+        scaler.update()
+        if factor == 1:
+            twin.zero_grad()
+            loss_of(twins, step).backward()
+            twin.step()
+    assert (scaler.get_scale(), len(steps)) == (512, 3)
+    assert_identical(params, twins)
+
+
+def test_fused_adam_takes_apexs_other_arguments():
+    params = make_params()
+    twins = clone_params(params)
+    give_gradients(params, twins)
+    optimizer = apex.FusedAdam(params)
+    for name in ("grads", "output_params", "scale", "grad_norms"):
+        with pytest.raises(RuntimeError, match="LegacyFusedAdam"):
+            optimizer.step(**{name: 1.0})
+    with pytest.raises(TypeError, match="scalar"):
+        optimizer.step(scalar=None)
+    # Without capturable, apex ignores the scaler.
+    assert optimizer.step(lambda: 7, None, None, None, None, torch.amp.GradScaler("cpu")) == 7
+    apex.FusedAdam(twins).step()
+    assert_identical(params, twins)
 
 
 @pytest.mark.parametrize(("inside", "corrected", "given"), list(itertools.product(FLAGS, repeat=3)))
@@ -188,6 +254,49 @@ def test_checkpoints_in_the_originals_layout(cls, keys, step_in_group):
     assert_identical(*continue_both(source, cls))
 
 
+def test_a_lamb_checkpoint_continues_in_fused_lamb():
+    source = LAMB(two_groups(), max_grad_norm=1.0)
+    train(source)
+
+    def target(params):
+        return apex.FusedLAMB([{"params": params[:2]}, {"params": params[2:]}], adam_w_mode=False)
+
+    assert_identical(*continue_both(source, target))
+
+
+def test_apexs_own_lamb_checkpoint_needs_to_be_told_of_use_nvlamb():
+    source = apex.FusedLAMB(two_groups())
+    train(source)
+    saved = source.state_dict()
+    for group in saved["param_groups"]:
+        for key in ("layerwise_rule", "layerwise_format", "use_nvlamb", "adam_w_mode"):
+            del group[key]
+        group["max_grad_norm"] = 1.0
+    source.state_dict = lambda: saved
+
+    def target(params, **keys):
+        groups = [{"params": params[:2]}, {"params": params[2:], **keys}]
+        return LAMB(groups, max_grad_norm=1.0, trust_bounds=(0, 0.1))
+
+    with pytest.raises(ValueError, match="use_nvlamb"):
+        continue_both(source, target)
+    assert_identical(*continue_both(source, lambda params: target(params, adapt=False)))
+
+
+@pytest.mark.parametrize(
+    ("keys", "target", "found"),
+    [
+        ({}, LAMB, "adamw"),
+        ({}, apex.LegacyFusedAdam, "adamw"),
+        ({"max_grad_norm": 0.0}, apex.FusedAdam, "legacy-adam"),
+    ],
+)
+def test_an_originals_checkpoint_is_refused_by_another_class(keys, target, found):
+    group = {**COMMON, "bias_correction": True, "betas": (0.9, 0.999), "params": [0, 1, 2], **keys}
+    with pytest.raises(ValueError, match=f"for the {found} algorithm"):
+        target(make_params()).load_state_dict({"state": {}, "param_groups": [group]})
+
+
 def test_a_fused_lamb_checkpoint_continues_in_lamb():
     source = apex.FusedLAMB(two_groups())
     train(source)
@@ -253,6 +362,40 @@ def test_fp16_optimizer_skips_an_overflow(capsys):
     assert (optimizer.loss_scale, len(optimizer.state)) == (32768, 0)
     assert_identical(optimizer.param_groups[0]["params"], twins)
     assert "overflow" in capsys.readouterr().out
+
+
+def test_fp16_optimizer_clamps_its_first_scale():
+    def first_scale(*args):
+        return apex.FP16_Optimizer(torch.optim.SGD(mixed_model()[0]), *args).loss_scale
+
+    assert first_scale(1.0, True, {"init_scale": 2**32}) == 2**24
+    assert first_scale(1.0, True, {"max_loss_scale": 8}) == 8
+    assert first_scale(2**32) == 2**32
+
+
+def test_fp16_optimizer_shows_its_master_gradients():
+    params, twins = mixed_model()
+    optimizer = apex.FP16_Optimizer(torch.optim.SGD(params), 128.0, verbose=False)
+    optimizer.backward(loss_of(params[1:], 0))
+    loss_of(twins[1:], 0).backward()
+    assert_identical(optimizer.inspect_master_grad_data(), [[twin.grad for twin in twins]])
+    assert_identical(params[2].grad, twins[2].grad)  # a float32 gradient is unscaled in place
+    optimizer.backward(torch.inf * loss_of(params, 0))
+    assert optimizer.inspect_master_grad_data() is None
+
+
+def test_fp16_optimizer_copies_one_dtype_at_a_time(monkeypatch):
+    def copy_as_old_cuda_does(targets, sources):
+        for target, source in zip(targets, sources, strict=True):
+            target.view(targets[0].dtype).copy_(source)
+
+    monkeypatch.setattr(torch, "_foreach_copy_", copy_as_old_cuda_does)
+    params = make_params([(3,)], dtype=torch.float16) + make_params([(3,)], dtype=torch.bfloat16)
+    expected = [(param.detach().float() - 1).to(param.dtype) for param in params]
+    optimizer = apex.FP16_Optimizer(torch.optim.SGD(params, lr=1.0))
+    optimizer.backward(sum(param.sum() for param in params))
+    optimizer.step()
+    assert_identical(params, expected)
 
 
 def test_fp16_optimizer_repeats_a_closure_that_overflows():
