@@ -297,6 +297,7 @@ def test_a_first_step_in_inference_mode(backend):
     follower.check()
 
 
+@pytest.mark.slow
 def test_very_many_tensors(fused):
     count = 3000 if fused.name == "emulated" else 100_000
     weights = torch.randn(count, 3, device=fused.device)
@@ -328,6 +329,7 @@ def huge_zeros(tail):
     return tensor
 
 
+@pytest.mark.slow
 def test_a_tensor_past_two_to_the_31_elements(fused, monkeypatch):
     weights, gradients = torch.randn(2, 5000)
     if fused.name == "cuda":
