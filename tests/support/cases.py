@@ -62,6 +62,10 @@ def clone_params(params, dtype=None):
     return [torch.nn.Parameter(param.detach().to(dtype, copy=True)) for param in params]
 
 
+def params_of(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 def give_gradients(params, *twins, scale=1.0):
     """Random gradients, and copies of them for the parameters in `twins`."""
     for param, *others in zip(params, *twins, strict=True):

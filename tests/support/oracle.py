@@ -118,6 +118,13 @@ class Oracle:
         self.states = {param: {} for param in params}
         self.ratios = {}
 
+    def adopt(self, params):
+        """Takes over the present values of parameters that were added, cast or edited."""
+        for param in params:
+            self.weights[param] = as_array(param)
+            self.start.setdefault(param, self.weights[param])
+            self.states.setdefault(param, {})
+
     def step(self, loss_scale=1.0):
         gradients = {p: as_array(p.grad) / loss_scale for p in self.weights if p.grad is not None}
         total = norm([norm(gradient) for gradient in gradients.values()])
