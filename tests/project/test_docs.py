@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import layerwise
+from tests.support.cases import clone_params, params_of
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,6 +37,21 @@ def given_names():
     }
 
 
+def train(names):
+    """Goes on with the optimizer that an example has left."""
+    optimizer = names["optimizer"]
+    for _ in names["loader"]:
+        for param in params_of(optimizer):
+            param.grad = torch.randn_like(param)
+        optimizer.step()
+
+
+def logged_text(folder, wandb):
+    """All that the sinks of the examples have received, in files or through wandb."""
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return str(wandb.log.call_args_list) + "".join(p.read_text(errors="ignore") for p in files)
+
+
 @pytest.mark.parametrize(
     "code",
     [
@@ -46,10 +62,24 @@ def given_names():
 )
 def test_code_in_the_docs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, "wandb", mock.Mock(spec=["log"]))  # it would need a network
+    wandb = mock.Mock(spec=["log"])  # the real one would need a network
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
     names = given_names()
-    exec(code, names)
-    assert all(param.isfinite().all() for param in names["model"].parameters())
+    if "NormMonitor(" in code:
+        names["loader"] *= 34  # past the 100 steps that a monitor waits by default
+    names["train_here"] = lambda: train(names)
+    exec(code.replace("...  # train", "train_here()"), names)
+
+    before = clone_params(params_of(names["optimizer"]))
+    train(names)
+    rates = [group["lr"] for group in names["optimizer"].param_groups]
+    for param, old in zip(params_of(names["optimizer"]), before, strict=True):
+        assert param.isfinite().all()
+        assert not torch.equal(param, old) or not all(rates)  # a schedule may have run out
+    if "NormMonitor(" in code:
+        if "logger" in names:
+            names["logger"].save()
+        assert "global/grad_norm" in logged_text(tmp_path, wandb)
 
 
 @every_page

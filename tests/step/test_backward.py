@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import layerwise
 from layerwise import LAMB, LARC, LARS, LossScaler, NormMonitor, step_in_backward
 from tests.support.cases import assert_identical, every_case, every_fused_case, make_params
+from tests.support.saving import through_a_file
 
 
 class Net(nn.Module):
@@ -41,7 +42,9 @@ def test_it_equals_an_ordinary_step_with_ties_schedules_and_accumulation(case, b
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(o, 0.5) for o in optimizers]
     for step in range(4):
         if step == 2:
-            optimizers[0].load_state_dict(optimizers[0].state_dict())
+            checkpoint = through_a_file(optimizers[0].state_dict())
+            optimizers[0].state.clear()
+            optimizers[0].load_state_dict(checkpoint)
         x, y = torch.randn(2, 5, 4, device=backend.device)
         with handle.paused():
             net(x).backward()

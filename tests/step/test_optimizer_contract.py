@@ -133,7 +133,10 @@ def test_checkpoint_hooks_can_rewrite_the_checkpoint(case):
     optimizer.register_load_state_dict_pre_hook(lambda _, saved: saved["boxed"])
     steps = []
     optimizer.register_load_state_dict_post_hook(lambda o: steps.append(o.state[params[0]]["step"]))
-    optimizer.load_state_dict(optimizer.state_dict())
+    checkpoint = copy.deepcopy(optimizer.state_dict())
+    assert list(checkpoint) == ["boxed"]
+    train(optimizer)
+    optimizer.load_state_dict(checkpoint)
     assert steps == [3]
 
 
@@ -168,11 +171,13 @@ def test_copies_continue_alike_and_apart(case, clone):
     train(optimizer)
     twin = clone(optimizer)
     twins = twin.param_groups[0]["params"]
-    twin.load_state_dict(twin.state_dict())
     for scale in (1.0, torch.inf, 1.0):
         give_gradients(params, twins, scale=scale)
         optimizer.step()
         twin.step()
+        checkpoint = copy.deepcopy(twin.state_dict())  # a copy saves and loads too
+        twin.state.clear()
+        twin.load_state_dict(checkpoint)
     assert_identical(twins, params)
     assert twin.state[twins[0]]["step"] == 5
 
@@ -192,6 +197,7 @@ def test_attributes_of_the_wrapped_optimizer_are_not_forwarded():
     assert not LARC(inner)._step_supports_amp_scaling
 
 
+@pytest.mark.slow
 @every_case
 def test_torch_compile_does_not_recompile_when_the_rate_changes(case):
     from torch._dynamo.testing import CompileCounter

@@ -1,5 +1,6 @@
 """LARC around optimizers that take their own step."""
 
+import copy
 import inspect
 import json
 
@@ -82,15 +83,21 @@ def test_no_step_moves_a_tensor_further_than_its_share(name, backend):
 def test_third_party_optimizers_are_followed_exactly_and_resume(name):
     params = make_params([(7, 5), (4, 3)])
     twins = clone_params(params)
-    optimizer, bare = LARC(make_optimizer(name, params), 1e9), make_optimizer(name, twins)
-    for step in range(4):
-        if step == 2:
-            for one in (optimizer, bare):
-                one.load_state_dict(one.state_dict())
+
+    def new_optimizers():
+        return LARC(make_optimizer(name, params), 1e9), make_optimizer(name, twins)
+
+    optimizers = new_optimizers()
+    for step in range(6):
+        if step == 3:  # the bare one resumes too, since some of these do not resume exactly
+            checkpoints = [copy.deepcopy(optimizer.state_dict()) for optimizer in optimizers]
+            optimizers = new_optimizers()
+            for optimizer, checkpoint in zip(optimizers, checkpoints, strict=True):
+                optimizer.load_state_dict(checkpoint)
         give_gradients(params, twins)
-        optimizer.step()
-        bare.step()
-    assert_identical(params, twins)
+        for optimizer in optimizers:
+            optimizer.step()
+        assert_identical(params, twins)
 
 
 @pytest.mark.parametrize("measure", ["gradient", "update"])
