@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -62,22 +63,34 @@ def grid():
 
 TENSOR_PLAN = {"up": ColwiseParallel(), "down": RowwiseParallel()}
 
-# Each returns the model, its share of the batch, and the number of axes that split its parameters.
+
+def layout_for(ranks):
+    """A layout returns the model, its share of the batch, and how many axes split its tensors."""
+
+    def decorate(layout):
+        layout.ranks = ranks
+        return layout
+
+    return decorate
 
 
+@layout_for(ranks=2)
 def ddp(net):
     model = DistributedDataParallel(net, gradient_as_bucket_view=True)
     return model, (dist.get_rank(), dist.get_world_size()), 0
 
 
+@layout_for(ranks=2)
 def fsdp2(net):
     return fully_shard(net, mesh=line()), (dist.get_rank(), dist.get_world_size()), 1
 
 
+@layout_for(ranks=2)
 def tensor_parallel(net):
     return parallelize_module(net, line(), TENSOR_PLAN), (0, 1), 1
 
 
+@layout_for(ranks=2)
 def sequence_parallel(net):
     mesh = line()
     plan = {
@@ -93,17 +106,17 @@ def sequence_parallel(net):
     return net, (0, 1), 1
 
 
+@layout_for(ranks=4)
 def hsdp(net):
     return fully_shard(net, mesh=grid()), (dist.get_rank(), 4), 1
 
 
+@layout_for(ranks=4)
 def fsdp2_with_tensor_parallel(net):
     mesh = grid()
     parallelize_module(net, mesh["inner"], TENSOR_PLAN)
     return fully_shard(net, mesh=mesh["outer"]), (mesh["outer"].get_local_rank(), 2), 2
 
 
-LAYOUTS = {
-    2: [ddp, fsdp2, tensor_parallel, sequence_parallel],
-    4: [hsdp, fsdp2_with_tensor_parallel],
-}
+LAYOUTS = [ddp, fsdp2, tensor_parallel, sequence_parallel, hsdp, fsdp2_with_tensor_parallel]
+every_layout = pytest.mark.parametrize("layout", LAYOUTS)
