@@ -1,0 +1,62 @@
+"""Schedule-free optimizers swap the weights in `train()` and `eval()`, so LARC passes those on."""
+
+import copy
+
+import pytest
+import torch
+
+from layerwise import LARC
+from tests.support.cases import assert_identical, clone_params, give_gradients, make_params
+
+
+def through_accelerate(optimizer):
+    from accelerate import Accelerator
+
+    return Accelerator(cpu=True).prepare(optimizer)
+
+
+@pytest.fixture(autouse=True)
+def _accelerate_is_left_as_found():
+    """It keeps its settings in a singleton."""
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize("prepare", [lambda o: o, through_accelerate], ids=["bare", "accelerate"])
+def test_train_and_eval_reach_a_schedule_free_optimizer(prepare):
+    from pytorch_optimizer import ScheduleFreeAdamW
+
+    params = make_params()
+    twins = clone_params(params)
+    optimizer = prepare(LARC(ScheduleFreeAdamW(params, lr=0.1), 1e9))
+    bare = ScheduleFreeAdamW(twins, lr=0.1)
+    for _ in range(2):
+        optimizer.train()
+        bare.train()
+        for _ in range(3):
+            give_gradients(params, twins)
+            optimizer.step()
+            bare.step()
+        trained = clone_params(params)
+        optimizer.eval()
+        bare.eval()
+        assert_identical(params, twins)
+        assert not torch.equal(params[0], trained[0])
+
+
+def test_a_copy_switches_its_own_optimizer():
+    from pytorch_optimizer import ScheduleFreeAdamW
+
+    optimizer = LARC(ScheduleFreeAdamW(make_params()))
+    optimizer.train()
+    copied = copy.deepcopy(optimizer)
+    copied.eval()
+    assert [one.param_groups[0]["train_mode"] for one in (optimizer, copied)] == [True, False]
+
+
+@pytest.mark.parametrize("name", ["train", "eval"])
+def test_larc_has_no_modes_if_its_optimizer_has_none(name):
+    assert not hasattr(LARC(torch.optim.SGD(make_params())), name)
