@@ -5,17 +5,20 @@ from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
 CORE = {"rules", "step", "wrapper", "checkpoints", "scaling", "monitor"}
+OUTSIDE = {TESTS / "monitor" / "test_report.py"}  # it imports matplotlib, and draws
 # A test is left out if its body, its name or its parameters' ids hold one of these words.
 HEAVY = {
     *("emulate", "emulated", "emulated_backend", "cuda"),
     *("python", "subprocess"),
+    "interrupted",  # such a test runs once for each line of code
     *("accelerate", "deepspeed", "lightly", "lightning", "transformers"),
     *("matplotlib", "omegaconf", "peft", "pytorch_optimizer", "tensorboard", "timm"),
 }
 
 
 def is_outside_the_core(path):
-    return TESTS in path.parents and path.relative_to(TESTS).parts[0] not in CORE
+    in_a_folder = TESTS in path.parents
+    return path in OUTSIDE or (in_a_folder and path.relative_to(TESTS).parts[0] not in CORE)
 
 
 def is_quick(item):

@@ -9,23 +9,19 @@ from layerwise import LARC
 from tests.support.cases import assert_identical, clone_params, give_gradients, make_params
 
 
-def through_accelerate(optimizer):
+@pytest.fixture(params=["bare", "accelerate"])
+def prepare(request):
+    if request.param == "bare":
+        yield lambda optimizer: optimizer
+        return
     from accelerate import Accelerator
-
-    return Accelerator(cpu=True).prepare(optimizer)
-
-
-@pytest.fixture(autouse=True)
-def _accelerate_is_left_as_found():
-    """It keeps its settings in a singleton."""
     from accelerate.state import AcceleratorState
 
-    AcceleratorState._reset_state(reset_partial_state=True)
-    yield
+    AcceleratorState._reset_state(reset_partial_state=True)  # its settings are in a singleton
+    yield Accelerator(cpu=True).prepare
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
-@pytest.mark.parametrize("prepare", [lambda o: o, through_accelerate], ids=["bare", "accelerate"])
 def test_train_and_eval_reach_a_schedule_free_optimizer(prepare):
     from pytorch_optimizer import ScheduleFreeAdamW
 
