@@ -14,8 +14,9 @@ setup(
     ext_modules=[
         Extension(
             "layerwise._native",
-            sources=sorted(str(source) for source in Path("kernels").glob("*.cpp")),
-            depends=sorted(str(header) for header in Path("kernels").glob("*.h")),
+            sources=sorted(str(source) for source in Path("kernels").rglob("*.cpp")),
+            depends=sorted(str(header) for header in Path("kernels").rglob("*.h")),
+            include_dirs=["kernels"],
             define_macros=[("Py_LIMITED_API", "0x030A0000")],
             extra_compile_args=[
                 "-std=c++17",

@@ -4,18 +4,15 @@
 namespace layerwise {
 
 using Index = long long;
+using Address = unsigned long long;
 
-enum class Family : int {
-  kSgd,
-  kAdam,
-  kRescaleGradient,  // writes the adapted gradient out, for an optimizer that steps itself
-  kRescaleUpdate,    // shrinks a step already taken; its "gradient" is the weight from before
-};
+// In place of a gradient's address, if there is none in this step. An empty tensor is at 0.
+constexpr Address kNoGradient = 1;
 
-// A tensor is read in up to three passes. Each needs sums from the ones before it.
+// A layer is read in up to three passes. Each needs sums from the ones before it.
 enum Pass : int {
   kSurvey,   // gradient norms: all that the global clip and the skip depend on
-  kMeasure,  // norms that depend on the clip
+  kMeasure,  // norms that depend on the global clip
   kApply,
   kPassCount,
 };
@@ -34,7 +31,7 @@ enum class EpsPlacement : unsigned char { kAfterCorrection, kBeforeCorrection, k
 
 enum class Dtype : unsigned char { kAbsent, kFloat32, kBfloat16, kFloat16, kInt16 };
 
-// The arrays that belong to one tensor. They all have its elements in the same order.
+// The arrays that belong to one layer. They all have its elements in the same order.
 enum Stream : int { kWeight, kRemainder, kGradient, kFirst, kSecond, kOutput, kStreamCount };
 
 struct Format {
@@ -42,7 +39,7 @@ struct Format {
 };
 
 // The options of one parameter group. Differences and logarithms are taken by the host, in double.
-struct Rule {
+struct Settings {
   const float* lr_pointer;  // overrides `lr`, so that a CUDA graph can follow a schedule
   float lr;
   float weight_decay;
@@ -57,47 +54,59 @@ struct Rule {
   float trust_eps;
   float trust_low;
   float trust_high;
+  float weight_floor;
   Measure measure;
   Decay decay;
   EpsPlacement eps_placement;
-  bool clip;
+  bool caps_rate;  // no layer's rate exceeds `lr`
   bool maximize;
   bool nesterov;
   bool lr_in_momentum;
   bool bare_at_zero;  // no decay when the ratio falls back to 1
 };
 
-struct Tensor {
-  void* data[kStreamCount];  // the gradient moves between steps, so it is passed separately
-  float* step;
+// One row of the layer table: `size` elements of a parameter, from `offset` on.
+struct Layer {
+  void* data[kStreamCount];  // of the parameter; its gradient moves, and so is passed separately
+  float* step;               // the parameter's count, which its layers share
+  Index offset;
   Index size;
+  Index whole_size;  // over all shards
   int first_chunk;
-  int chunk_count;  // an empty tensor has one empty chunk, so that it is no special case
+  int chunk_count;  // an empty layer has one empty chunk, so that it is no special case
+  int parameter;    // where its gradient's address is
   int group;
   Format format;
+  bool counts_step;  // true for one layer of each parameter that has a count
+};
+
+enum Sum : int {
+  kWeightSum,
+  kGradientSum,  // unscaled, before the global clip
+  kResultSum,    // the measured vector, or in kApply the change made
+  kSumCount,
 };
 
 // Sums of squares rather than norms, so that shards can be added.
 struct Sums {
-  double weight;
-  double gradient;  // unscaled, before the clip
-  double result;    // the measured vector, or in kApply the change made
+  double of[kSumCount];
 };
 
 struct Step {
-  const Tensor* tensors;
+  const Layer* layers;
   Sums* partials;           // [chunk]
-  Sums* sums;               // [pass][tensor]
-  float* ratios;            // [tensor]
-  double* gradient_total;   // over all tensors, when `guarded`
+  Sums* sums;               // [pass][layer]
+  float* ratios;            // [layer]
+  double* gradient_total;   // over all layers: from a guarded survey, or from the host
   const float* loss_scale;  // optional
   const float* found_inf;   // optional: a loss scaler's own verdict
-  double max_grad_norm;     // 0 for no clip
-  int tensor_count;
+  double max_grad_norm;     // 0 for no global clip
+  int layer_count;
   int passes;    // one bit for each pass to run; the sums of earlier ones are already in place
   bool guarded;  // nothing may be written before every gradient is surveyed
   bool skip_nonfinite;
   bool observe;  // keep the sums that only a monitor needs
+  bool track;    // keep at least those of the weight and the gradient, in one pass or another
 };
 
 struct RowSums {
@@ -107,14 +116,16 @@ struct RowSums {
   double rows;  // 1 if a row stepped
 };
 
-// One table with a sparse gradient. Of `step`, only the scalars and the flags are used.
+// One embedding table. Of `step`, only the scalars and the flags are used. With no pass to run,
+// the launch fills `segments`.
 struct RowLaunch {
   Step step;
-  Rule rule;
-  Tensor table;        // `size` is that of a row, and the gradient is `count` rows of values
-  const Index* rows;   // sorted; null for a dense gradient
-  const Index* order;  // where each of those is among the values
-  float* merged;       // room for `count` rows
+  Settings settings;
+  Layer row;           // the first; its gradient stream is `count` entries, each as long as a row
+  const Index* rows;   // the row of each entry, sorted; null for a dense gradient
+  const Index* order;  // where each of those is among the entries
+  float* merged;       // room for `count` entries
+  float* segments;     // room for one entry in every kSegmentSize
   RowSums* sums;       // optional: [count]
   Index count;
   Index height;

@@ -1,8 +1,8 @@
-// From a step's records to the work of one pass over one tensor. Shared by both kernels, which
+// From a step's records to the work of one pass over one layer. Shared by both kernels, which
 // differ only in how they spread that work over threads.
 #pragma once
 
-#include "rules.h"
+#include "rules/registry.h"
 
 namespace layerwise {
 
@@ -12,30 +12,38 @@ struct Job {
   Format format;
   Stage stage;
   float ratio;
-  bool needs_all_sums;  // rather than only those that this stage usually exists for
+  bool keeps_sums;
 };
 
-LW_INLINE Sums operator+(const Sums& a, const Sums& b) {
-  return {a.weight + b.weight, a.gradient + b.gradient, a.result + b.result};
+LW_INLINE Sums operator+(Sums a, const Sums& b) {
+  LW_UNROLL
+  for (int sum = 0; sum < kSumCount; ++sum) a.of[sum] += b.of[sum];
+  return a;
 }
 
-LW_INLINE Sums& sums_of(const Step& step, Pass pass, int tensor) {
-  return step.sums[static_cast<Index>(pass) * step.tensor_count + tensor];
+template <class L>
+LW_INLINE Sums widened(const Squares<L>& squares) {
+  Sums sums;
+  LW_UNROLL
+  for (int sum = 0; sum < kSumCount; ++sum) sums.of[sum] = squares.of[sum];
+  return sums;
+}
+
+LW_INLINE Sums& sums_of(const Step& step, Pass pass, int layer) {
+  return step.sums[static_cast<Index>(pass) * step.layer_count + layer];
 }
 
 LW_INLINE bool runs(const Step& step, Pass pass) { return step.passes >> pass & 1; }
 
-// The pass whose sums give the trust ratio of an adapted tensor.
-LW_INLINE Pass ratio_pass(const Rule& rule) {
-  return rule.measure == Measure::kGradient ? kSurvey : kMeasure;
+LW_INLINE bool keeps_sums(const Step& step, const Settings& settings, Pass pass) {
+  return pass != kApply || step.observe || (step.track && settings.measure == Measure::kNone);
 }
 
-LW_INLINE bool keeps_sums(const Step& step, Pass pass) { return pass != kApply || step.observe; }
-
-// This and `clip_factor` need the survey to be complete.
+// This and `clip_factor` need the survey to be complete. Squares that overflow float32 count as
+// not finite, since they would ruin Adam's second moment.
 LW_INLINE bool is_skipped(const Step& step) {
   if (step.found_inf && *step.found_inf != 0) return true;
-  return step.skip_nonfinite && !isfinite(*step.gradient_total);
+  return step.skip_nonfinite && !(*step.gradient_total <= kLargestFloat);
 }
 
 LW_INLINE float clip_factor(const Step& step) {
@@ -43,63 +51,52 @@ LW_INLINE float clip_factor(const Step& step) {
   return at_most(step.max_grad_norm / (sqrt(*step.gradient_total) + 1e-6), 1);
 }
 
-// SGD counts only steps with momentum, so that 0 says that its buffer has not started.
-LW_INLINE void count_step(const Tensor& tensor) {
-  if (tensor.format.dtype[kFirst] != Dtype::kAbsent) *tensor.step += 1;
+LW_INLINE void count_step(const Layer& layer, Address gradient) {
+  if (layer.counts_step && gradient != kNoGradient) *layer.step += 1;
 }
 
-LW_INLINE Stage stage_of(const Step& step, const Rule& rule, Pass pass) {
-  const bool of_update = rule.measure == Measure::kUpdate;
+LW_INLINE Stage stage_of(const Step& step, const Settings& settings, Pass pass) {
+  const bool of_update = settings.measure == Measure::kUpdate;
   if (pass == kApply) return of_update ? Stage::kFinish : Stage::kWholeStep;
   if (pass == kMeasure) return of_update ? Stage::kAdvance : Stage::kNorms;
-  return rule.measure == Measure::kGradient || step.observe ? Stage::kNorms : Stage::kGradientNorm;
+  const bool needs_weight = settings.measure == Measure::kGradient || step.observe;
+  return needs_weight ? Stage::kNorms : Stage::kGradientNorm;
 }
 
-// `sums` is read only when applying an adapted rule.
-LW_INLINE Job make_job(Family family, const Step& step, const Tensor& tensor, void* gradient,
-                       const Rule& rule, Pass pass, const Sums& sums) {
+// The job starts `start` elements into the layer. `sums` is read only to apply a trust ratio.
+template <class R>
+LW_INLINE Job make_job(const Step& step, const Layer& layer, Address gradient, Index start,
+                       const Settings& settings, Pass pass, const Sums& sums) {
   const float clip = pass == kSurvey ? 1 : clip_factor(step);
   Ratio ratio = {1, false};
-  if (pass == kApply && rule.measure != Measure::kNone) {
-    ratio = trust_ratio(family, rule, sums, clip);
+  if (pass == kApply && settings.measure != Measure::kNone) {
+    ratio = trust_ratio(settings, sums, layer.whole_size, clip, R::kMeasureIncludesLr);
   }
 
   Job job;
   LW_UNROLL
   for (int stream = 0; stream < kStreamCount; ++stream) {
-    job.data[stream] = static_cast<char*>(stream == kGradient ? gradient : tensor.data[stream]);
+    const Address base = stream == kGradient ? gradient : Address(layer.data[stream]);
+    const Index skipped = (layer.offset + start) * byte_width(layer.format.dtype[stream]);
+    job.data[stream] = reinterpret_cast<char*>(base + skipped);
   }
-  job.format = tensor.format;
-  job.stage = stage_of(step, rule, pass);
+  job.format = layer.format;
+  job.stage = stage_of(step, settings, pass);
   job.ratio = ratio.value;
-  job.needs_all_sums = step.observe || (pass == kMeasure && rule.measure == Measure::kJoint);
-  job.coefficients = fold(family, rule, ratio, clip, tensor.step ? *tensor.step : 0);
+  job.keeps_sums = keeps_sums(step, settings, pass);
+  job.coefficients = R::coefficients(settings, ratio, clip, layer.step ? *layer.step : 0);
   job.coefficients.unscale = step.loss_scale ? 1 / *step.loss_scale : 1;
   return job;
 }
 
-// A step that another optimizer took and that needs no shrinking is not read again.
-LW_INLINE bool is_idle(Family family, const Step& step, Pass pass, const Job& job) {
-  return family == Family::kRescaleUpdate && job.ratio == 1 && !keeps_sums(step, pass);
+template <class R>
+LW_INLINE bool is_idle(const Job& job) {
+  return R::is_idle(job.ratio) && !job.keeps_sums;
 }
 
-// The format of nearly every tensor with this weight dtype. Each kernel has a loop in which it is
-// a constant, and so free of branches.
-LW_INLINE constexpr Format usual_format(Family family, Dtype dtype) {
-  Format format = {};
-  format.dtype[kWeight] = format.dtype[kGradient] = dtype;
-  if (has_moment(family, kFirst)) {
-    format.dtype[kFirst] = Dtype::kFloat32;
-    if (dtype == Dtype::kBfloat16) format.dtype[kRemainder] = Dtype::kInt16;
-    if (dtype == Dtype::kFloat16) format.dtype[kRemainder] = Dtype::kFloat32;
-  }
-  if (has_moment(family, kSecond)) format.dtype[kSecond] = Dtype::kFloat32;
-  if (family == Family::kRescaleGradient) format.dtype[kOutput] = dtype;
-  return format;
-}
-
-LW_INLINE bool is_usual(Family family, Dtype dtype, Format format) {
-  const Format usual = usual_format(family, dtype);
+template <class R>
+LW_INLINE bool is_usual(Dtype dtype, Format format) {
+  const Format usual = R::usual_format(dtype);
   bool same = true;
   LW_UNROLL
   for (int stream = 0; stream < kStreamCount; ++stream) {
@@ -108,15 +105,15 @@ LW_INLINE bool is_usual(Family family, Dtype dtype, Format format) {
   return same;
 }
 
-// Calls `Walk<family, stage>::run(job, arguments...)` with the job's stage as a constant.
-template <template <Family, Stage> class Walk, Family family, class... Arguments>
+// Calls `Walk<R, stage>::run(job, arguments...)` with the job's stage as a constant.
+template <template <class, Stage> class Walk, class R, class... Arguments>
 LW_INLINE Sums walk_stage(const Job& job, Arguments... arguments) {
   switch (job.stage) {
-    case Stage::kGradientNorm: return Walk<family, Stage::kGradientNorm>::run(job, arguments...);
-    case Stage::kNorms: return Walk<family, Stage::kNorms>::run(job, arguments...);
-    case Stage::kAdvance: return Walk<family, Stage::kAdvance>::run(job, arguments...);
-    case Stage::kFinish: return Walk<family, Stage::kFinish>::run(job, arguments...);
-    default: return Walk<family, Stage::kWholeStep>::run(job, arguments...);
+    case Stage::kGradientNorm: return Walk<R, Stage::kGradientNorm>::run(job, arguments...);
+    case Stage::kNorms: return Walk<R, Stage::kNorms>::run(job, arguments...);
+    case Stage::kAdvance: return Walk<R, Stage::kAdvance>::run(job, arguments...);
+    case Stage::kFinish: return Walk<R, Stage::kFinish>::run(job, arguments...);
+    default: return Walk<R, Stage::kWholeStep>::run(job, arguments...);
   }
 }
 

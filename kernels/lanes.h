@@ -6,14 +6,19 @@
 #ifdef __CUDACC__
 #define LW_INLINE __device__ __forceinline__
 #define LW_UNROLL _Pragma("unroll")
+#define LW_ROLLED _Pragma("unroll 1")
 #define LW_SHARED(Type, name) __shared__ Type name  // the emulator has its own
 #else
 #include <math.h>
+// Not only for speed: GCC drops a call to a function that does nothing but prefetch.
 #define LW_INLINE inline __attribute__((always_inline))
 #define LW_UNROLL _Pragma("GCC unroll 8")
+#define LW_ROLLED
 #endif
 
 namespace layerwise {
+
+constexpr float kLargestFloat = 0x1.fffffep127f;
 
 struct Scalar {
   using Real = float;

@@ -9,6 +9,23 @@ namespace layerwise {
 
 LW_INLINE constexpr int byte_width(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
+LW_INLINE unsigned load_one(const char* data, Dtype dtype, Index index) {
+  if (byte_width(dtype) == 4) return reinterpret_cast<const unsigned*>(data)[index];
+  const unsigned short half = reinterpret_cast<const unsigned short*>(data)[index];
+  return dtype == Dtype::kInt16 ? static_cast<short>(half) : half;
+}
+
+// A moment that decays would stick at a denormal, on which a CPU is slow. CUDA flushes by itself.
+template <class L>
+LW_INLINE typename L::Bits without_denormals(typename L::Real value) {
+  const auto bits = L::bits(value);
+#ifdef __CUDACC__
+  return bits;
+#else
+  return (bits & 0x7f800000u) == 0 ? bits & 0x80000000u : bits;
+#endif
+}
+
 template <class L>
 LW_INLINE typename L::Real from_float16_by_hand(typename L::Bits half) {
   const auto magnitude = (half & 0x7fffu) << 13;

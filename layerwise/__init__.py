@@ -5,6 +5,7 @@ from .backward import step_in_backward
 from .groups import param_groups
 from .lamb import LAMB
 from .larc import LARC
+from .larc_adamw import LARCAdamW
 from .lars import LARS
 from .monitor import NormMonitor
 from .scaler import LossScaler
@@ -15,6 +16,7 @@ __all__ = [
     "LARC",
     "LARS",
     "AdamW",
+    "LARCAdamW",
     "LossScaler",
     "NormMonitor",
     "param_groups",

@@ -5,23 +5,22 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Collection, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ._backends.selection import BACKEND_CHOICES
-
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 Group = dict[str, Any]
-Backend = Literal["auto", "fused", "torch"]
+Split = int | Literal["stacks"] | None
+BackendChoice = Literal["auto", "fused", "torch"]
 
 
 def plain(value: Any) -> Any:
@@ -44,6 +43,11 @@ def plain(value: Any) -> Any:
         kind = tuple if isinstance(value, tuple) else set if isinstance(value, Set) else list
         return kind(map(plain, value))
     return value
+
+
+def those_given(**options: object) -> Group:
+    """An option that is off adds no key, as a distributed load would ask old files for it."""
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def number(name: str, value: object) -> float:
@@ -151,14 +155,10 @@ class StepOptions:
         object.__setattr__(self, "max_grad_norm", None if limit == math.inf else limit)
         for name in ("skip_nonfinite", "fused_unscale"):
             object.__setattr__(self, name, flag(name, getattr(self, name)))
-        choice("backend", self.backend, BACKEND_CHOICES)
+        choice("backend", self.backend, get_args(BackendChoice))
         group = self.process_group
         if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
             raise TypeError(f"process_group must be a torch ProcessGroup or None, not {group!r}")
-
-    def for_survey(self) -> StepOptions:
-        """A survey meets tensors that the step itself does not, which no kernel may take."""
-        return replace(self, backend="torch" if self.backend == "torch" else "auto")
 
     def changed(self) -> list[str]:
         """`name=value` for each option that is not at its default."""

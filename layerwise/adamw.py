@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from . import _options as options
-from ._backends.interface import Family, Rule
 from ._checkpoint import foreign
-from ._engine.optimizer import RuleOptimizer
-from ._engine.rules import ADAM_VARIANTS, adam_rule
-from ._options import Backend, Group, StepOptions
+from ._optimizer import RuleOptimizer
+from ._options import BackendChoice, Group, StepOptions
+from ._rules.adam import ADAM, VARIANTS, adam_settings
+from ._rules.settings import Settings
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -38,7 +38,7 @@ class AdamW(RuleOptimizer):
         >>> optimizer.step()
     """
 
-    _family = Family.ADAM
+    _rule = ADAM
     _algorithm = "adamw"
     _is_plain_rule = True
 
@@ -56,7 +56,7 @@ class AdamW(RuleOptimizer):
         skip_nonfinite: bool = False,
         fused_unscale: bool = False,
         process_group: ProcessGroup | None = None,
-        backend: Backend = "auto",
+        backend: BackendChoice = "auto",
     ) -> None:
         defaults = {
             "lr": lr,
@@ -71,13 +71,11 @@ class AdamW(RuleOptimizer):
         )
         super().__init__(params, defaults, step_options)
 
-    def _rule(self, group: Group) -> Rule:
-        decay, eps_placement = ADAM_VARIANTS[
-            options.choice("variant", group["variant"], ADAM_VARIANTS)
-        ]
-        return adam_rule(group, decay, eps_placement=eps_placement)
+    def _settings(self, group: Group) -> Settings:
+        decay, eps_placement = VARIANTS[options.choice("variant", group["variant"], VARIANTS)]
+        return adam_settings(group, decay, eps_placement)
 
     def _import_group(self, saved: Group) -> None:
         foreign.import_adam_variant(saved)
         foreign.require_bias_correction(saved)
-        foreign.drop_foreign_options(saved, self._options.max_grad_norm)
+        foreign.drop_foreign_options(saved, self._stepper.options.max_grad_norm)

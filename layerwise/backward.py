@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 import threading
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -14,11 +12,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from ._engine import checks, sharding, takeover
-from ._engine.engine import Engine
-from ._engine.optimizer import EngineOptimizer, behind_proxy, refuse_wrapped, reports_its_step
+from ._interop.callers import is_in_nested_backward
+from ._interop.proxies import behind_proxy
+from ._interop.torch_hooks import mark_stepped
 from ._options import Group
-from .scaler import LossScaler
+from ._step import sharding
+from ._step.members import has_values
+from ._step.optimizer import PartStep, part_step_of, refuse_wrapped, stepper_of
+from ._step.stepper import Stepper
+from ._step.work import members_of, part_of
+from .scaler import InBackward, LossScaler
 
 
 def step_in_backward(optimizer: Optimizer, *, scaler: LossScaler | None = None) -> BackwardHandle:
@@ -43,7 +46,7 @@ def step_in_backward(optimizer: Optimizer, *, scaler: LossScaler | None = None) 
         >>> handle.remove()
     """
     optimizer = behind_proxy(optimizer)
-    if not reports_its_step(optimizer):
+    if (stepper := stepper_of(optimizer)) is None:
         raise TypeError(
             f"optimizer must be LARC, LARS, LAMB or our AdamW, not {type(optimizer).__name__}"
         )
@@ -52,15 +55,15 @@ def step_in_backward(optimizer: Optimizer, *, scaler: LossScaler | None = None) 
             f"scaler must be a layerwise.LossScaler, not {type(scaler).__name__}, which decides on "
             "a skip only once it has seen every gradient"
         )
-    _refuse_what_needs_every_gradient(optimizer)
-    return BackwardHandle(optimizer, scaler)
+    _refuse_what_needs_every_gradient(optimizer, stepper)
+    return BackwardHandle(_Hooks(optimizer, stepper, part_step_of(optimizer), scaler))
 
 
 class BackwardHandle:
     """What `step_in_backward` returns. The hooks stay until `remove()`, even if this is dropped."""
 
-    def __init__(self, optimizer: EngineOptimizer, scaler: LossScaler | None) -> None:
-        self._hooks = _Hooks(optimizer, scaler)
+    def __init__(self, hooks: _Hooks) -> None:
+        self._hooks = hooks
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -77,46 +80,53 @@ class BackwardHandle:
 
 
 class _Hooks:
-    def __init__(self, optimizer: EngineOptimizer, scaler: LossScaler | None) -> None:
-        self._optimizer, self._scaler = optimizer, scaler
+    def __init__(
+        self, optimizer: Optimizer, stepper: Stepper, step: PartStep, scaler: LossScaler | None
+    ) -> None:
+        self._optimizer, self._stepper, self._step_part = optimizer, stepper, step
+        self._scaler = None if scaler is None else InBackward(scaler)
         self._handles: dict[Tensor, RemovableHandle] = {}
         self._places: dict[Tensor, tuple[int, int]] = {}  # group, and position in it
-        self._engines: defaultdict[Tensor, Engine] = defaultdict(Engine)
         self._accumulating: dict[Tensor, None] = {}  # an ordered set
         self._will_sweep = False
         self._lock = threading.RLock()  # each device has a backward thread of its own
         self.pauses = 0
-        self.hook_new_parameters()
-        optimizer._in_backward = self
+        self.hook(optimizer.param_groups, 0)
+        stepper.backward_hooks = self
 
     @property
     def loss_scale(self) -> Tensor | None:
-        return None if self._scaler is None else self._scaler._scale
+        return None if self._scaler is None else self._scaler.loss_scale
 
-    def hook_new_parameters(self) -> None:
-        self._places = {
+    def hook(self, groups: Sequence[Group], first_number: int) -> None:
+        places = {
             param: (number, position)
-            for number, group in enumerate(self._optimizer.param_groups)
+            for number, group in enumerate(groups, first_number)
             for position, param in enumerate(group["params"])
         }
-        if any(map(torch.nn.parameter.is_lazy, self._places)):
+        if any(map(torch.nn.parameter.is_lazy, places)):
             raise ValueError("a lazy parameter cannot step in backward: run the model once first")
-        for param in filter(checks.has_values, self._places.keys() - self._handles.keys()):
+        self._places.update(places)
+        for param in [p for p in places if p not in self._handles and has_values(p)]:
             trainable = param.requires_grad  # a frozen one takes no hook, yet it may be thawed
             param.requires_grad_()
             self._handles[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
             param.requires_grad_(trainable)
 
     def remove(self) -> None:
-        if self._optimizer._in_backward is self:
-            self._optimizer._in_backward = None
+        if self._stepper.backward_hooks is self:
+            self._stepper.backward_hooks = None
         while self._handles:
             self._handles.popitem()[1].remove()
-        self._engines.clear()
+        self._stepper.forget()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_gradient(self, param: Tensor) -> None:
-        _refuse_nested_backward()
+        if is_in_nested_backward():
+            raise RuntimeError(
+                "inside a reentrant checkpoint, a gradient may not be complete, so a shared weight "
+                "would step more than once: pass use_reentrant=False"
+            )
         with self._lock:
             if self.pauses:
                 self._accumulating[param] = None
@@ -139,12 +149,11 @@ class _Hooks:
         if param.grad is None or (group := self._group_of(param)) is None:
             return
         _refuse_unreduced(param)
-        optimizer = self._optimizer
-        outcome = optimizer._step_group(group, self._engines[param], optimizer._controls())
-        optimizer._outcome = outcome
+        _wait_for_offload(param)
+        self._step_part(group, id(param), self._stepper.begin())
         if self._scaler is not None:
-            self._scaler._overflows.append(outcome.skipped())
-        takeover.mark_stepped(optimizer)
+            self._scaler.report(self._stepper.outcomes[0].skipped())
+        mark_stepped(self._optimizer)
         param.grad = None
 
     def _group_of(self, param: Tensor) -> Group | None:
@@ -153,30 +162,22 @@ class _Hooks:
         number, position = self._places.get(param, (len(groups), 0))
         members = groups[number]["params"] if number < len(groups) else ()
         if position >= len(members) or members[position] is not param:  # the groups were edited
-            self.hook_new_parameters()
+            self._places = {}
+            self.hook(groups, 0)
             return self._group_of(param) if param in self._places else None
-        names = groups[number].get("param_names")
-        name = names[position] if names else f"{position} of group {number}"
-        return {**groups[number], "params": [param], "param_names": [name]}
+        return part_of(groups[number], number, slice(position, position + 1))
 
 
-def _refuse_nested_backward() -> None:
-    """Looks up the stack for a backward pass that was started by another's Function."""
-    frame, in_a_pass = inspect.currentframe(), False
-    while frame is not None:
-        module = frame.f_globals.get("__name__")
-        in_a_pass |= module == "torch.autograd"
-        if in_a_pass and module == "torch.autograd.function":
-            raise RuntimeError(
-                "inside a reentrant checkpoint, a gradient may not be complete, so a shared weight "
-                "would step more than once: pass use_reentrant=False"
-            )
-        frame = frame.f_back
+def _wait_for_offload(param: Tensor) -> None:
+    """Up to torch 2.11, FSDP2 calls the hook while its stream is still copying the gradient."""
+    is_offloaded = sharding.is_dtensor(param) and param.device.type != param.device_mesh.device_type
+    if is_offloaded and torch.accelerator.is_available():
+        torch.accelerator.current_stream().synchronize()
 
 
-def _refuse_what_needs_every_gradient(optimizer: EngineOptimizer) -> None:
+def _refuse_what_needs_every_gradient(optimizer: Optimizer, stepper: Stepper) -> None:
     refuse_wrapped(optimizer)
-    options = optimizer._options
+    options = stepper.options
     for name, is_on, reason in [
         ("max_grad_norm", options.max_grad_norm, "the clip needs the norm of all gradients"),
         ("skip_nonfinite", options.skip_nonfinite, "earlier tensors cannot be stepped back"),
@@ -187,16 +188,14 @@ def _refuse_what_needs_every_gradient(optimizer: EngineOptimizer) -> None:
                 f"{name} cannot work in backward: {reason}. Leave it out (a LossScaler skips each "
                 "tensor that overflows), or take ordinary steps"
             )
-    if optimizer._in_backward is not None:
+    if stepper.backward_hooks is not None:
         raise ValueError("this optimizer steps in backward already: remove() that handle first")
-    if optimizer._monitors:
+    if stepper.monitors:
         raise ValueError(
             "a NormMonitor samples step(), which has nothing left to do: close it first"
         )
-    optimizer._check_steps_apart()
-    for group in optimizer.param_groups:
-        for param in group["params"]:
-            _refuse_unreduced(param)
+    for param in members_of(optimizer.param_groups):
+        _refuse_unreduced(param)
 
 
 def _refuse_unreduced(param: Tensor) -> None:

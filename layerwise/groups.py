@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
 from . import _options as options
-from ._engine import checks
 from ._interop.shapes import full_shape
+from ._step.members import check_not_flattened
 
 
-def param_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+def param_groups(
+    model: nn.Module, weight_decay: float, *, exclude: Iterable[str] = (), adapt_all: bool = False
+) -> list[dict[str, Any]]:
     """Two groups, named `"decay"` and `"no_decay"`, with the names of their parameters.
 
     Biases and normalisation scales (every tensor of at most one dimension) get no weight decay and
     no trust ratio, as in the published large-batch recipes.
+
+    Args:
+        exclude: Names or `fnmatch` patterns of other tensors to put in `"no_decay"`, such as timm's
+            `model.no_weight_decay()`.
+        adapt_all: Leave the trust ratio on in `"no_decay"`. Use it with a `weight_floor`.
 
     Example:
         >>> groups = layerwise.param_groups(torch.nn.Linear(4, 2), weight_decay=0.01)
@@ -25,19 +35,40 @@ def param_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     weight_decay = options.non_negative("weight_decay", weight_decay)
-    matrices: dict[str, nn.Parameter] = {}
-    vectors: dict[str, nn.Parameter] = {}
+    excluded = _matching(model, exclude)
+    decayed: dict[str, nn.Parameter] = {}
+    undecayed: dict[str, nn.Parameter] = {}
     for name, param in model.named_parameters():
         if nn.parameter.is_lazy(param):
             raise ValueError(f"parameter {name!r} has no shape yet: run the model once first")
-        (matrices if len(full_shape(param)) > 1 else vectors)[name] = param
+        decays = len(full_shape(param)) > 1 and id(param) not in excluded
+        (decayed if decays else undecayed)[name] = param
 
     def group(name: str, members: dict[str, nn.Parameter], **keys: Any) -> dict[str, Any]:
         return {"name": name, "params": [*members.values()], "param_names": [*members], **keys}
 
     groups = [
-        group("decay", matrices, weight_decay=weight_decay),
-        group("no_decay", vectors, weight_decay=0.0, adapt=False),
+        group("decay", decayed, weight_decay=weight_decay),
+        group("no_decay", undecayed, weight_decay=0.0, adapt=options.flag("adapt_all", adapt_all)),
     ]
-    checks.check_not_flattened(groups)
+    check_not_flattened(groups)
     return groups
+
+
+def _matching(model: nn.Module, exclude: Iterable[str]) -> set[int]:
+    """The ids of the parameters that match under any of their names, as a tied one has several."""
+    patterns = [exclude] if isinstance(exclude, str) else list(exclude)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"exclude must hold names or patterns, not {patterns!r}")
+    found = {
+        id(param)
+        for name, param in model.named_parameters(remove_duplicate=False)
+        if any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+    }
+    if patterns and not found:
+        warnings.warn(
+            f"exclude={sorted(patterns)} matches no parameter. A pattern must match a whole name "
+            "from named_parameters(), so in a wrapped model start it with *",
+            stacklevel=3,
+        )
+    return found

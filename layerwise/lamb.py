@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from . import _options as options
-from ._backends.interface import Decay, Family, Measure, Rule, Trust
 from ._checkpoint import foreign
-from ._engine.optimizer import RuleOptimizer
-from ._engine.rules import adam_rule, is_adapted
-from ._options import Backend, Group, StepOptions
+from ._optimizer import RuleOptimizer
+from ._options import BackendChoice, Group, Split, StepOptions
+from ._rules.adam import ADAM, adam_settings
+from ._rules.settings import Decay, Measure, Settings, Trust
+from ._rules.trust import is_adapted, split_of, weight_floor_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 class LAMB(RuleOptimizer):
     """Layer-wise adaptive moments (You et al., 2019, arXiv:1904.00962).
 
-    For each tensor, with Adam's corrected moments m and v, and weight decay λ::
+    For each layer, with Adam's corrected moments m and v, and weight decay λ::
 
         u = m / (√v + eps) + λw
         w ← w − lr · (‖w‖ / ‖u‖) · u
@@ -34,6 +35,7 @@ class LAMB(RuleOptimizer):
         bias_correction: Divide the moments by 1 − βᵗ.
         grad_averaging: Add (1 − β₁)g to m, rather than g.
         trust_bounds: `(low, high)` to clamp the ratio to.
+        weight_floor, split: See `LARC`.
         max_grad_norm, skip_nonfinite, fused_unscale, process_group, backend: See `LARC`.
 
     Example:
@@ -43,7 +45,7 @@ class LAMB(RuleOptimizer):
         >>> optimizer.step()
     """
 
-    _family = Family.ADAM
+    _rule = ADAM
     _algorithm = "lamb"
 
     def __init__(
@@ -58,11 +60,13 @@ class LAMB(RuleOptimizer):
         grad_averaging: bool = True,
         trust_bounds: tuple[float, float] | None = None,
         maximize: bool = False,
+        weight_floor: float | None = None,
+        split: Split = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         fused_unscale: bool = False,
         process_group: ProcessGroup | None = None,
-        backend: Backend = "auto",
+        backend: BackendChoice = "auto",
     ) -> None:
         defaults = {
             "lr": lr,
@@ -74,18 +78,21 @@ class LAMB(RuleOptimizer):
             "trust_bounds": trust_bounds,
             "maximize": maximize,
             "adapt": True,
+            **options.those_given(weight_floor=weight_floor, split=split),
         }
         step_options = StepOptions(
             max_grad_norm, skip_nonfinite, fused_unscale, process_group, backend
         )
         super().__init__(params, defaults, step_options)
 
-    def _rule(self, group: Group) -> Rule:
+    def _settings(self, group: Group) -> Settings:
         measure = Measure.UPDATE if is_adapted(group) else Measure.NONE
-        return adam_rule(
+        bounds = _bounds(group["trust_bounds"])
+        return adam_settings(
             group,
             Decay.DECOUPLED,
-            Trust(measure, bounds=_bounds(group["trust_bounds"])),
+            trust=Trust(measure, bounds=bounds, weight_floor=weight_floor_of(group)),
+            split=split_of(group),
             bias_correction=group["bias_correction"],
             grad_averaging=group["grad_averaging"],
         )
@@ -101,7 +108,7 @@ class LAMB(RuleOptimizer):
                 "layerwise.compat.apex.FusedLAMB"
             )
         foreign.import_timm_adaptation(saved)
-        foreign.drop_foreign_options(saved, self._options.max_grad_norm)
+        foreign.drop_foreign_options(saved, self._stepper.options.max_grad_norm)
 
 
 def _bounds(value: object) -> tuple[float, float]:

@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from . import _options as options
-from ._backends.interface import Family, Measure, Rule, Trust
 from ._checkpoint import foreign
-from ._engine.optimizer import RuleOptimizer
-from ._engine.rules import is_adapted, momentum_rule
-from ._options import Backend, Group, StepOptions
+from ._optimizer import RuleOptimizer
+from ._options import BackendChoice, Group, Split, StepOptions
+from ._rules.settings import Measure, Settings, Trust
+from ._rules.sgd import SGD, sgd_settings
+from ._rules.trust import is_adapted, split_of, weight_floor_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -23,7 +24,7 @@ _DENOMINATORS = {"sum": Measure.GRADIENT, "joint": Measure.JOINT}
 class LARS(RuleOptimizer):
     """Layer-wise adaptive rate scaling (You, Gitman and Ginsburg, 2017, arXiv:1708.03888).
 
-    For each tensor, with weights w, gradient g and weight decay λ::
+    For each layer, with weights w, gradient g and weight decay λ::
 
         ρ = trust_coefficient · ‖w‖ / (‖g‖ + λ‖w‖ + eps)
 
@@ -35,6 +36,7 @@ class LARS(RuleOptimizer):
         denominator: `"sum"` as above, or `"joint"` for ‖g + λw‖.
         lr_in_momentum: Multiply by `lr` before the momentum, as the paper and MLPerf do, rather
             than after it, as torch does. The two differ under any schedule.
+        weight_floor, split: See `LARC`.
         max_grad_norm, skip_nonfinite, fused_unscale, process_group, backend: See `LARC`.
 
     Example:
@@ -44,7 +46,7 @@ class LARS(RuleOptimizer):
         >>> optimizer.step()
     """
 
-    _family = Family.SGD
+    _rule = SGD
     _algorithm = "lars"
 
     def __init__(
@@ -62,11 +64,13 @@ class LARS(RuleOptimizer):
         denominator: Literal["sum", "joint"] = "sum",
         lr_in_momentum: bool = False,
         maximize: bool = False,
+        weight_floor: float | None = None,
+        split: Split = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         fused_unscale: bool = False,
         process_group: ProcessGroup | None = None,
-        backend: Backend = "auto",
+        backend: BackendChoice = "auto",
     ) -> None:
         defaults = {
             "lr": lr,
@@ -81,25 +85,29 @@ class LARS(RuleOptimizer):
             "lr_in_momentum": lr_in_momentum,
             "maximize": maximize,
             "adapt": True,
+            **options.those_given(weight_floor=weight_floor, split=split),
         }
         step_options = StepOptions(
             max_grad_norm, skip_nonfinite, fused_unscale, process_group, backend
         )
         super().__init__(params, defaults, step_options)
 
-    def _rule(self, group: Group) -> Rule:
+    def _settings(self, group: Group) -> Settings:
         measure = _DENOMINATORS[options.choice("denominator", group["denominator"], _DENOMINATORS)]
         trust = Trust(
             measure=measure if is_adapted(group) else Measure.NONE,
             coefficient=options.positive("trust_coefficient", group["trust_coefficient"]),
             eps=options.non_negative("eps", group["eps"]),
-            clip=options.flag("clip", group["clip"]),
+            caps_rate=options.flag("clip", group["clip"]),
+            weight_floor=weight_floor_of(group),
         )
         lr_in_momentum = options.flag("lr_in_momentum", group["lr_in_momentum"])
-        return momentum_rule(group, trust, lr_in_momentum=lr_in_momentum)
+        return sgd_settings(
+            group, trust=trust, split=split_of(group), lr_in_momentum=lr_in_momentum
+        )
 
-    def _check_group(self, group: Group, defaults: Group) -> None:
-        super()._check_group(group, defaults)
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
         if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
             raise ValueError("nesterov=True needs a momentum above 0 and a dampening of 0")
 
@@ -108,4 +116,4 @@ class LARS(RuleOptimizer):
             saved["trust_coefficient"] = saved.pop("trust_coeff")
             saved["clip"] = saved.pop("trust_clip", False)
         foreign.import_timm_adaptation(saved)
-        foreign.drop_foreign_options(saved, self._options.max_grad_norm)
+        foreign.drop_foreign_options(saved, self._stepper.options.max_grad_norm)

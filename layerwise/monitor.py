@@ -13,12 +13,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from . import _options as options
-from ._engine import checks
-from ._engine.optimizer import behind_proxy, is_named, refuse_wrapped, reports_its_step
-from ._monitor.probes import Arguments, IdleProbe, OwnProbe, StockProbe
+from ._interop.callers import is_dummy_step
+from ._interop.proxies import innermost, master_weights
+from ._monitor.probes import Arguments, OwnProbe, Probe, StockProbe
 from ._monitor.sample import Sample
 from ._monitor.sinks import Sink, as_callable
 from ._monitor.table import Table
+from ._step.members import check_not_flattened
+from ._step.optimizer import refuse_wrapped, stepper_of
+from ._step.work import members_of
 
 _logger = logging.getLogger("layerwise")
 
@@ -65,19 +68,20 @@ class NormMonitor:
         if model is not None and not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         self._model = model
-        # FP16_Optimizer steps copies of the model's weights.
-        self._copies = optimizer._pairs() if is_named(optimizer, "FP16_Optimizer") else []  # type: ignore[attr-defined]
-        self._optimizer, self._process_group = _innermost(optimizer)
+        self._copies = master_weights(optimizer)
+        self._optimizer, self._process_group = innermost(optimizer)
+        if not isinstance(self._optimizer, Optimizer):
+            raise TypeError(
+                f"optimizer must be a torch.optim.Optimizer, not {type(self._optimizer).__name__}"
+            )
+        refuse_wrapped(self._optimizer)
+        check_not_flattened(self._optimizer.param_groups)
         self._writes = not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
         self._sink = sink
         self._deliver = as_callable(sink, self._writes)
-        self._probe: OwnProbe | StockProbe = (
-            OwnProbe(self._optimizer)
-            if reports_its_step(self._optimizer)
-            else StockProbe(self._optimizer)
-        )
-        self._process_group = self._process_group or self._probe.options.process_group
-        self._idle_probe = IdleProbe(self._probe.options)
+        stepper = stepper_of(self._optimizer)
+        self._probe: Probe = OwnProbe(stepper) if stepper else StockProbe(self._optimizer)
+        self._process_group = self._process_group or self._probe.stepper.options.process_group
         self._known_names: tuple[list[int], dict[int, str]] = ([], {})
         self._pending: deque[Sample] = deque()
         self._in_step = self._sampling = False
@@ -111,10 +115,8 @@ class NormMonitor:
         self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments:
         self._probe.disarm()  # in case the last step raised
-        # A step that is being captured into a CUDA graph is not being taken.
-        self._in_step = not (
-            torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        )
+        is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        self._in_step = not (is_captured or is_dummy_step(self._optimizer))  # neither is taken
         self._sampling = self._in_step and (self._step + 1) % self._every == 0
         return self._probe.arm((args, kwargs)) if self._sampling else (args, kwargs)
 
@@ -130,15 +132,11 @@ class NormMonitor:
         self._drain(wait=self._process_group is not None)
 
     def _take_sample(self) -> None:
+        groups = self._optimizer.param_groups
         readings = self._probe.read()
         self._probe.disarm()
-        stepped = set(readings.step.param_ids if readings.step else ())
-        params = [param for group in self._optimizer.param_groups for param in group["params"]]
-        idle = [
-            p for p in params if id(p) not in stepped and checks.has_values(p) and not p.is_meta
-        ]
-        idle_reading = self._idle_probe.read(idle) if idle or not stepped else None
-        self._pending.append(Sample(self._step, self._names(params), readings, idle_reading))
+        idle = self._probe.read_idle(groups, readings)
+        self._pending.append(Sample(self._step, self._names(members_of(groups)), readings, idle))
 
     def _names(self, params: list[torch.Tensor]) -> dict[int, str]:
         ids = list(map(id, params))
@@ -184,23 +182,3 @@ class NormMonitor:
             if self._writes:
                 more = f" and {len(names) - 5} more" if len(names) > 5 else ""
                 _logger.warning("step %d has inf or NaN in %s%s", step, names[:5], more)
-
-
-def _innermost(optimizer: Any) -> tuple[Optimizer, dist.ProcessGroup | None]:
-    """Looks through the wrappers of accelerate, Lightning and ZeRO, to the one with the ratios."""
-    process_group = None
-    while True:
-        optimizer = behind_proxy(optimizer)
-        if is_named(optimizer, "AcceleratedOptimizer", "FP16_Optimizer"):
-            optimizer = optimizer.optimizer
-        elif is_named(optimizer, "ZeroRedundancyOptimizer"):
-            optimizer, process_group = optimizer.optim, optimizer.process_group
-        else:
-            break
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
-        )
-    refuse_wrapped(optimizer)
-    checks.check_not_flattened(optimizer.param_groups)
-    return optimizer, process_group

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from . import _options as options
-from ._backends.interface import Controls, moved
 from ._checkpoint import undo
-from ._engine import sharding
-from ._engine.engine import Engine
-from ._engine.optimizer import behind_proxy, reports_its_step
-from ._engine.work import Work
-from ._options import StepOptions
+from ._interop.proxies import behind_proxy
+from ._rules.settings import Controls, moved
+from ._step import sharding
+from ._step.optimizer import stepper_of
+from ._step.stepper import Stepper
+from ._step.work import members_of, survey_of
 
 Outputs = TypeVar("Outputs", bound=Tensor | Iterable[Any])
 
@@ -61,8 +61,8 @@ class LossScaler:
         self._dynamic = options.flag("dynamic", dynamic)
         init_scale = _valid_scale("init_scale", init_scale)
         self._floor = min(_valid_scale("min_scale", min_scale), init_scale)
-        self._scale = torch.tensor(init_scale, dtype=torch.float32)
-        self._good_steps = torch.zeros((), dtype=torch.int32)
+        self._scale = torch.tensor(init_scale, dtype=torch.float32, device="cpu")
+        self._good_steps = torch.zeros_like(self._scale, dtype=torch.int32)
         self._stuck_steps = self._stuck_steps_on_host = torch.zeros_like(self._good_steps)
         self._has_warned = False
         self._configure(growth_factor, backoff_factor, growth_interval)
@@ -70,7 +70,7 @@ class LossScaler:
         self._unscaled: dict[int, Tensor] = {}  # whether it had overflowed
         self._stepped: set[int] = set()
         self._overflows: list[Tensor] = []
-        self._engines: WeakKeyDictionary[Optimizer, Engine] = WeakKeyDictionary()
+        self._surveyors: WeakKeyDictionary[Optimizer, Stepper] = WeakKeyDictionary()
 
     def _configure(self, growth_factor: float, backoff_factor: float, growth_interval: int) -> None:
         if not 1 < options.number("growth_factor", growth_factor) < torch.inf:
@@ -103,19 +103,19 @@ class LossScaler:
         """
         if id(optimizer) in self._unscaled or id(optimizer) in self._stepped:
             raise RuntimeError("unscale_() comes at most once between updates, and before step()")
-        work = Work.for_survey(optimizer.param_groups)
-        if any(gradient.dtype is torch.float16 for gradient in work.gradients):
+        groups = optimizer.param_groups
+        gradients = [param.grad for param in members_of(groups) if param.grad is not None]
+        if any(gradient.dtype is torch.float16 for gradient in gradients):
             warnings.warn(
                 "float16 gradients are being unscaled in place, where the smallest become zero. "
                 "A layerwise optimizer, with max_grad_norm in place of unscale_(), loses none",
                 stacklevel=3,
             )
         inner = behind_proxy(optimizer)
-        step_options = inner._options.for_survey() if reports_its_step(inner) else StepOptions()
+        stepper = stepper_of(inner) or self._surveyors.setdefault(inner, Stepper())
         controls = Controls(skip_nonfinite=True, loss_scale=self._scale)
-        engine = self._engines.setdefault(inner, Engine())
-        overflowed = engine.survey(work, step_options, controls).skipped()
-        _multiply(sharding.locals_of(work.gradients), self._scale.reciprocal())
+        overflowed = stepper.survey(survey_of(groups), controls).skipped()
+        _multiply(sharding.locals_of(gradients), self._scale.reciprocal())
         self._unscaled[id(optimizer)] = overflowed
         self._overflows.append(overflowed)
 
@@ -124,16 +124,15 @@ class LossScaler:
         if id(optimizer) in self._stepped:
             raise RuntimeError("step() has been called on this optimizer since the last update()")
         overflowed = self._unscaled.get(id(optimizer))
-        if reports_its_step(inner := behind_proxy(optimizer)):
-            if inner._in_backward is not None and inner._in_backward.loss_scale is not self._scale:
+        if stepper := stepper_of(behind_proxy(optimizer)):
+            if stepper.backward_hooks and stepper.backward_hooks.loss_scale is not self._scale:
                 raise ValueError(
                     "this optimizer has stepped in backward, on gradients that were still scaled: "
                     "pass this scaler to step_in_backward()"
                 )
-            with inner._scaled(self._scale if overflowed is None else None, overflowed):
+            with stepper.scaled(self._scale if overflowed is None else None, overflowed):
                 result = optimizer.step(*args, **kwargs)
-            assert inner._outcome is not None
-            self._overflows.append(inner._outcome.skipped())
+            self._overflows.append(stepper.outcomes[0].skipped())
         else:
             if any(map(callable, (*args[:1], kwargs.get("closure")))):
                 raise ValueError(
@@ -217,6 +216,20 @@ class LossScaler:
         floor = state.get("min_scale", MIN_SCALE)
         LossScaler.__init__(self, floor, dynamic=state["dynamic"], min_scale=floor)
         self.load_state_dict(state)
+
+
+class InBackward:
+    """A scaler's part in `step_in_backward`, where each parameter has a verdict of its own."""
+
+    def __init__(self, scaler: LossScaler) -> None:
+        self._scaler = scaler
+
+    @property
+    def loss_scale(self) -> Tensor:
+        return self._scaler._scale
+
+    def report(self, overflowed: Tensor) -> None:
+        self._scaler._overflows.append(overflowed)
 
 
 def warn_of_stuck_scale() -> None:

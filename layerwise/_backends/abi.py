@@ -1,7 +1,5 @@
 """NumPy mirrors of the records in kernels/. A test checks every offset against the compiler's."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .interface import Controls, Pass, Rule
+from .._rules.settings import FLOAT32_MAX, Controls, Pass, Settings
 
+NO_GRADIENT = 1  # in place of a gradient's address
 POINTER = "u8"
 STREAMS = ("weight", "remainder", "gradient", "first", "second", "output")
 DTYPE_CODES = {None: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int16: 4}
@@ -22,7 +21,7 @@ def record(**fields: Any) -> np.dtype[np.void]:
     return np.dtype(list(fields.items()), align=True)
 
 
-RULE = record(
+SETTINGS = record(
     lr_pointer=POINTER,
     lr="f4",
     weight_decay="f4",
@@ -37,28 +36,33 @@ RULE = record(
     trust_eps="f4",
     trust_low="f4",
     trust_high="f4",
+    weight_floor="f4",
     measure="u1",
     decay="u1",
     eps_placement="u1",
-    clip="?",
+    caps_rate="?",
     maximize="?",
     nesterov="?",
     lr_in_momentum="?",
     bare_at_zero="?",
 )
 
-TENSOR = record(
+LAYER = record(
     data=(POINTER, len(STREAMS)),
     step=POINTER,
+    offset="i8",
     size="i8",
+    whole_size="i8",
     first_chunk="i4",
     chunk_count="i4",
+    parameter="i4",
     group="i4",
     format=("u1", len(STREAMS)),
+    counts_step="?",
 )
 
 STEP = record(
-    tensors=POINTER,
+    layers=POINTER,
     partials=POINTER,
     sums=POINTER,
     ratios=POINTER,
@@ -66,39 +70,41 @@ STEP = record(
     loss_scale=POINTER,
     found_inf=POINTER,
     max_grad_norm="f8",
-    tensor_count="i4",
+    layer_count="i4",
     passes="i4",
     guarded="?",
     skip_nonfinite="?",
     observe="?",
+    track="?",
 )
 
 CPU_LAUNCH = record(
     step=STEP,
-    rules=POINTER,
+    settings=POINTER,
     gradients=POINTER,
     by_size=POINTER,
     chunk_size="i4",
     threads="i4",
-    family="i4",
+    rule="i4",
     portable="?",
 )
 
 ROW_LAUNCH = record(
     step=STEP,
-    rule=RULE,
-    table=TENSOR,
+    settings=SETTINGS,
+    row=LAYER,
     rows=POINTER,
     order=POINTER,
     merged=POINTER,
+    segments=POINTER,
     sums=POINTER,
     count="i8",
     height="i8",
 )
 
-CPU_ROW_LAUNCH = record(rows=ROW_LAUNCH, threads="i4", family="i4", portable="?")
+CPU_ROW_LAUNCH = record(rows=ROW_LAUNCH, threads="i4", rule="i4", portable="?")
 
-ITEM = record(tensor="i4", chunk="i4", **{"pass": "i4"})
+ITEM = record(layer="i4", chunk="i4", **{"pass": "i4"})
 
 
 def cuda_launch(payload_words: int) -> np.dtype[np.void]:
@@ -108,6 +114,7 @@ def cuda_launch(payload_words: int) -> np.dtype[np.void]:
         counters=POINTER,
         uploaded=POINTER,
         item_count="u4",
+        parameter_count="i4",
         payload=("u8", payload_words),
     )
 
@@ -116,61 +123,64 @@ def cuda_upload(payload_words: int) -> np.dtype[np.void]:
     return record(destination=POINTER, count="i4", payload=("u8", payload_words))
 
 
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-
-def address(tensor: Tensor | None) -> int:
+def address(tensor: Tensor | None, device: torch.device) -> int:
+    """The only way that a tensor's address reaches a kernel's records."""
+    if tensor is not None and tensor.device != device:
+        raise RuntimeError(f"a kernel on {device} cannot be given a tensor on {tensor.device}")
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def tensor_fields(
-    streams: Sequence[Tensor | None], step: Tensor | None, size: int, group: int
+def layer_fields(
+    streams: Sequence[Tensor | None], step: Tensor | None, device: torch.device
 ) -> tuple[Any, ...]:
-    """One row of `TENSOR`, without its chunks."""
+    """One row of `LAYER`, with only what the layers of a parameter have in common."""
+    addresses = [address(stream, device) for stream in streams]
     dtypes = [DTYPE_CODES[None if stream is None else stream.dtype] for stream in streams]
-    return list(map(address, streams)), address(step), size, 0, 0, group, dtypes
+    return addresses, address(step, device), 0, 0, 0, 0, 0, 0, 0, dtypes, False
 
 
 def step_fields(
-    pointers: Sequence[int], tensor_count: int, passes: Sequence[Pass], controls: Controls
+    pointers: Sequence[int], layer_count: int, passes: Sequence[Pass], controls: Controls
 ) -> tuple[Any, ...]:
     """One row of `STEP`."""
     return (
         *pointers,
         controls.max_grad_norm or 0.0,
-        tensor_count,
+        layer_count,
         sum(1 << pass_ for pass_ in passes),
         controls.guarded,
         controls.skip_nonfinite,
         controls.observe,
+        controls.track,
     )
 
 
-def rule_fields(rule: Rule, lr_pointer: int) -> tuple[float, ...]:
-    """One row of `RULE`."""
-    trust = rule.trust
-    corrected = rule.bias_correction
+def settings_fields(settings: Settings) -> tuple[float, ...]:
+    """One row of `SETTINGS`, without the address of a tensor lr."""
+    trust = settings.trust
+    corrected = settings.bias_correction
     return (
-        lr_pointer,
-        0.0 if isinstance(rule.lr, Tensor) else rule.lr,
-        rule.weight_decay,
-        rule.momentum,
-        1 - rule.dampening,
-        rule.beta2,
-        1 - rule.beta2,
-        math.log(rule.momentum) if corrected and rule.momentum else -math.inf,
-        math.log(rule.beta2) if corrected and rule.beta2 else -math.inf,
-        rule.eps,
-        min(trust.coefficient, _FLOAT32_MAX),
+        0,
+        0.0 if isinstance(settings.lr, Tensor) else settings.lr,
+        settings.weight_decay,
+        settings.momentum,
+        1 - settings.dampening,
+        settings.beta2,
+        1 - settings.beta2,
+        math.log(settings.momentum) if corrected and settings.momentum else -math.inf,
+        math.log(settings.beta2) if corrected and settings.beta2 else -math.inf,
+        settings.eps,
+        min(trust.coefficient, FLOAT32_MAX),
         trust.eps,
         trust.bounds[0],
-        trust.bounds[1] if trust.bounds[1] <= _FLOAT32_MAX else math.inf,
+        trust.bounds[1] if trust.bounds[1] <= FLOAT32_MAX else math.inf,
+        trust.weight_floor,
         trust.measure,
-        rule.decay,
-        rule.eps_placement,
-        trust.clip,
-        rule.maximize,
-        rule.nesterov,
-        rule.lr_in_momentum,
+        settings.decay,
+        settings.eps_placement,
+        trust.caps_rate,
+        settings.maximize,
+        settings.nesterov,
+        settings.lr_in_momentum,
         trust.bare_at_zero,
     )

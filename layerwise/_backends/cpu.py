@@ -1,7 +1,5 @@
 """Launches the native CPU kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._rules.rule import Rule
 from . import abi
+from .executor import Executor, Inputs, Phase, Slot
 from .extension import native
-from .fused import Agenda, FusedExecutor
-from .interface import Executor, Family, Slot
+from .fused import FusedExecutor
 from .rows import FusedRowExecutor
 
 CHUNK_SIZE = 32768  # the unit of sharing between threads; it decides the rounding of norms
@@ -23,26 +22,29 @@ PORTABLE = False  # do without AVX2, as an older processor must
 class CpuExecutor(FusedExecutor):
     name = "cpu"
 
-    def __init__(self, family: Family, slots: Sequence[Slot], gradients: Sequence[Tensor]) -> None:
-        super().__init__(family, slots, gradients, CHUNK_SIZE)
-        # By chunks, so that small tensors keep the order in which they probably lie in memory.
+    def __init__(self, rule: Rule, slots: Sequence[Slot], indices: Sequence[int]) -> None:
+        super().__init__(rule, slots, indices, CHUNK_SIZE)
+        # By chunks, so that small layers keep the order in which they probably lie in memory.
         self._by_size = np.argsort(-self.table["chunk_count"], kind="stable").astype(np.int32)
+        self._fixed = (self.gradient_addresses.ctypes.data, self._by_size.ctypes.data, CHUNK_SIZE)
+        self._rule_index = native.rule_index(rule.name)
+        self._last: tuple[object, object, bytes] = (None, None, b"")
 
     def launch(
-        self,
-        step: tuple[Any, ...],
-        rules: NDArray[np.void],
-        gradients: NDArray[np.uint64],
-        agenda: Agenda,
+        self, step: tuple[Any, ...], settings: NDArray[np.void], passes: Phase, inputs: Inputs
     ) -> None:
-        tables = (rules.ctypes.data, gradients.ctypes.data, self._by_size.ctypes.data)
-        fields = (step, *tables, CHUNK_SIZE, torch.get_num_threads(), self.family, PORTABLE)
-        native.step(np.array(fields, abi.CPU_LAUNCH).tobytes())
+        # Packing a record takes longer than a tiny step, and most steps repeat the last one's.
+        varying = (step, torch.get_num_threads(), PORTABLE)
+        if settings is not self._last[0] or varying != self._last[1]:
+            fields = (step, settings.ctypes.data, *self._fixed, varying[1], self._rule_index)
+            record = np.array((*fields, PORTABLE), abi.CPU_LAUNCH).tobytes()
+            self._last = (settings, varying, record)
+        native.step(self._last[2])
 
 
 class CpuRowExecutor(FusedRowExecutor):
-    def launch(self, fields: tuple[Any, ...], count: int) -> None:
-        launch = (fields, torch.get_num_threads(), self.family, PORTABLE)
+    def launch(self, fields: tuple[Any, ...], workers: int) -> None:
+        launch = (fields, torch.get_num_threads(), native.rule_index(self.rule.name), PORTABLE)
         native.step_rows(np.array(launch, abi.CPU_ROW_LAUNCH).tobytes())
 
     def add_rows(self, sums: Tensor) -> Tensor:
@@ -52,8 +54,8 @@ class CpuRowExecutor(FusedRowExecutor):
 class CpuBackend:
     name = "cpu"
 
-    def dense(self, family: Family, slots: Sequence[Slot], gradients: Sequence[Tensor]) -> Executor:
-        return CpuExecutor(family, slots, gradients)
+    def dense(self, rule: Rule, slots: Sequence[Slot], indices: Sequence[int]) -> Executor:
+        return CpuExecutor(rule, slots, indices)
 
-    def rowwise(self, family: Family, slots: Sequence[Slot]) -> Executor:
-        return CpuRowExecutor(family, slots, self)
+    def rowwise(self, rule: Rule, slots: Sequence[Slot], indices: Sequence[int]) -> Executor:
+        return CpuRowExecutor(rule, slots, indices, self)

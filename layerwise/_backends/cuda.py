@@ -1,9 +1,8 @@
-"""Launches the CUDA kernel: one launch for all the tensors on a device."""
+"""Launches the CUDA kernel: one launch for all the layers on a device."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,19 +10,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._rules.rule import Rule
+from .._rules.settings import Pass
 from . import abi
-from .fused import Agenda, FusedExecutor
+from .executor import Executor, Inputs, Phase, Slot
+from .fused import FusedExecutor, Launch
 from .gpu import Gpu, Kernel
-from .interface import Controls, Executor, Family, Pass, Rule, Slot
-from .rows import FusedRowExecutor
+from .rows import FusedRowExecutor, Visit
 from .schedule import schedule
 from .selfcheck import check_against_torch
 from .sources import joined_source
 
-_SOURCES = {"layerwise_step": "step.cu", "layerwise_upload": "step.cu", "layerwise_rows": "rows.cu"}
+_SOURCES = {
+    "layerwise_step": "cuda/step.cu",
+    "layerwise_upload": "cuda/step.cu",
+    "layerwise_rows": "cuda/rows.cu",
+}
 _WARP_SIZE = 32
-_GLOBAL_COUNTERS = 3  # kFirstTensorCounter in step.cu
-_RULE_WORDS = abi.RULE.itemsize // 8
+_GLOBAL_COUNTERS = 3  # kFirstLayerCounter in step.cu
+_SETTINGS_WORDS = abi.SETTINGS.itemsize // 8
 _SMALL_ARGUMENT_BYTES = 4096  # cheaper to launch than the 32 KB that newer drivers allow
 
 
@@ -34,12 +39,12 @@ class Tuning:
     threads: int = 256
     chunk: int = 8192
     blocks_per_sm: int = 3
-    lag: float = 1.0  # between a tensor's norms and its update, in grids' worth of items
+    lag: float = 1.0  # between a layer's norms and its update, in grids' worth of items
     spin_limit: int = 0  # trap after this many polls; 0 waits for ever
 
-    def defines(self, family: Family, payload_words: int) -> dict[str, int]:
+    def defines(self, rule: Rule, payload_words: int) -> dict[str, object]:
         return {
-            "FAMILY": int(family),
+            "RULE": rule.name,
             "THREADS": self.threads,
             "CHUNK": self.chunk,
             "BLOCKS_PER_SM": self.blocks_per_sm,
@@ -60,40 +65,36 @@ class CudaBackend:
     def __init__(self, gpu: Gpu, tuning: Tuning | None = None) -> None:
         self.gpu = gpu
         self.tuning = tuning or Tuning()
-        self._kernels: dict[tuple[str, Family, int], Kernel] = {}
-        self._checked: set[tuple[Family, int]] = set()
+        self._kernels: dict[tuple[str, str, int], Kernel] = {}
+        self._checked: set[tuple[str, int]] = set()
 
-    def dense(self, family: Family, slots: Sequence[Slot], gradients: Sequence[Tensor]) -> Executor:
-        self.refuse_capture()
-        needed = len(slots) + (max(slot.group for slot in slots) + 1) * _RULE_WORDS
+    def dense(self, rule: Rule, slots: Sequence[Slot], indices: Sequence[int]) -> Executor:
+        needed = len(slots) + (max(slot.group for slot in slots) + 1) * _SETTINGS_WORDS
         capacity = payload_capacity(_SMALL_ARGUMENT_BYTES)
         if needed > capacity:
             capacity = payload_capacity(self.gpu.argument_bytes)
+        make = partial(CudaExecutor, backend=self, capacity=capacity)
+        self._check_once(make, rule, slots[0], capacity)
+        return make(rule, slots, indices)
 
-        def make(family: Family, slots: Sequence[Slot], gradients: Sequence[Tensor]) -> Executor:
-            return CudaExecutor(family, slots, gradients, self, capacity)
+    def rowwise(self, rule: Rule, slots: Sequence[Slot], indices: Sequence[int]) -> Executor:
+        make = partial(CudaRowExecutor, backend=self)
+        self._check_once(make, rule, slots[0], capacity=0)
+        return make(rule, slots, indices)
 
-        if (family, capacity) not in self._checked:
-            check_against_torch(make, family, slots[0].weight.device, self.tuning.chunk)
-            self._checked.add((family, capacity))
-        return make(family, slots, gradients)
-
-    def rowwise(self, family: Family, slots: Sequence[Slot]) -> Executor:
-        def make(family: Family, slots: Sequence[Slot], _: Sequence[Tensor] = ()) -> Executor:
-            return CudaRowExecutor(family, slots, self)
-
+    def _check_once(
+        self, make: Callable[..., Executor], rule: Rule, slot: Slot, capacity: int
+    ) -> None:
         self.refuse_capture()
-        if (family, 0) not in self._checked:
-            check_against_torch(
-                make, family, slots[0].weight.device, self.tuning.chunk, rowwise=True
-            )
-            self._checked.add((family, 0))
-        return make(family, slots)
+        if (rule.name, capacity) not in self._checked:
+            device = slot.streams.weight.device
+            check_against_torch(make, rule, device, self.tuning.chunk, rowwise=not capacity)
+            self._checked.add((rule.name, capacity))
 
-    def kernel(self, name: str, family: Family, payload_words: int) -> Kernel:
-        key = (name, family, payload_words)
+    def kernel(self, name: str, rule: Rule, payload_words: int) -> Kernel:
+        key = (name, rule.name, payload_words)
         if key not in self._kernels:
-            defines = self.tuning.defines(family, payload_words)
+            defines = self.tuning.defines(rule, payload_words)
             self._kernels[key] = self.gpu.compile(joined_source(_SOURCES[name]), name, defines)
         return self._kernels[key]
 
@@ -110,77 +111,74 @@ class CudaExecutor(FusedExecutor):
 
     def __init__(
         self,
-        family: Family,
+        rule: Rule,
         slots: Sequence[Slot],
-        gradients: Sequence[Tensor],
+        indices: Sequence[int],
         backend: CudaBackend,
         capacity: int,
     ) -> None:
         self._backend, self._gpu, self._tuning = backend, backend.gpu, backend.tuning
-        super().__init__(family, slots, gradients, self._tuning.chunk)
+        super().__init__(rule, slots, indices, self._tuning.chunk)
         self._blocks = self._gpu.multiprocessors * self._tuning.blocks_per_sm
-        self._kernel = backend.kernel("layerwise_step", family, capacity)
+        self._kernel = backend.kernel("layerwise_step", rule, capacity)
         self._capacity = capacity
-        self._argument = np.zeros(1, abi.cuda_launch(capacity))
-        self._counters = torch.zeros(
-            _GLOBAL_COUNTERS + len(Pass) * len(slots), dtype=torch.int32, device=self.device
-        )
-        self._argument["counters"] = self._counters.data_ptr()
-        self._queues: dict[tuple[Agenda, bool], Tensor] = {}
         self._group_count = int(self.table["group"].max()) + 1
-        self._uploaded: Tensor | None = None
+        self._queues: dict[tuple[Phase, bool], Tensor] = {}
+        counters = _GLOBAL_COUNTERS + len(Pass) * len(self.table)
+        self._counters = torch.zeros(counters, dtype=torch.int32, device=self.device)
+        words = len(slots) + self._group_count * _SETTINGS_WORDS
+        self._uploaded = None
+        if words > capacity:
+            self._uploaded = torch.empty(words, dtype=torch.int64, device=self.device)
+        self._argument = np.zeros(1, abi.cuda_launch(capacity))
+        self._argument["counters"] = abi.address(self._counters, self.device)
+        self._argument["uploaded"] = abi.address(self._uploaded, self.device)
+        self._argument["parameter_count"] = len(slots)
 
-    def run(
-        self,
-        passes: tuple[Pass, ...],
-        rules: Sequence[Rule],
-        gradients: list[Tensor],
-        controls: Controls,
-    ) -> None:
+    def prepare(self, inputs: Inputs, phases: Sequence[Phase]) -> Launch:
         self.captured |= self._gpu.is_capturing()
-        super().run(passes, rules[: self._group_count], gradients, controls)
+        guarded = inputs.controls.guarded
+        # Which passes a group takes part in cannot change: the table would make a new executor.
+        for passes in phases:
+            if (passes, guarded) not in self._queues:
+                self._backend.refuse_capture()
+                agenda = tuple(
+                    tuple(pass_ for pass_ in passes if settings.takes_part(pass_, guarded))
+                    for settings in inputs.settings
+                )
+                items = schedule(
+                    self.table, agenda, guarded, round(self._tuning.lag * self._blocks)
+                )
+                self._queues[passes, guarded] = self.to_device(items)
+        return super().prepare(inputs, phases)
 
     def launch(
-        self,
-        step: tuple[Any, ...],
-        rules: NDArray[np.void],
-        gradients: NDArray[np.uint64],
-        agenda: Agenda,
+        self, step: tuple[Any, ...], settings: NDArray[np.void], passes: Phase, inputs: Inputs
     ) -> None:
-        argument = self._argument
-        argument["step"] = step
-        queue = self._queue(agenda, bool(argument["step"]["guarded"][0]))
+        queue = self._queues[passes, inputs.controls.guarded]
         item_count = len(queue) // abi.ITEM.itemsize
         if item_count == 0:
             return
-        argument["items"] = queue.data_ptr()
-        argument["item_count"] = item_count
-        payload = np.concatenate([gradients, rules.view(np.uint64)])
-        if len(payload) <= self._capacity:
+        argument = self._argument
+        argument["step"], argument["item_count"] = step, item_count
+        argument["items"] = abi.address(queue, self.device)
+        words = settings[: self._group_count].view(np.uint64)
+        payload = np.concatenate([self.gradient_addresses, words])
+        if self._uploaded is None:
             argument["payload"][0, : len(payload)] = payload
         else:
-            argument["uploaded"] = self._upload(payload)
+            self._upload(payload, self._uploaded)
         self._kernel(min(self._blocks, item_count), self._tuning.threads, argument)
 
-    def _queue(self, agenda: Agenda, guarded: bool) -> Tensor:
-        if (agenda, guarded) not in self._queues:
-            self._backend.refuse_capture()
-            items = schedule(self.table, agenda, guarded, round(self._tuning.lag * self._blocks))
-            self._queues[agenda, guarded] = self.to_device(items)
-        return self._queues[agenda, guarded]
-
-    def _upload(self, payload: NDArray[np.uint64]) -> int:
-        if self._uploaded is None:
-            self._uploaded = torch.empty(len(payload), dtype=torch.int64, device=self.device)
-        kernel = self._backend.kernel("layerwise_upload", self.family, self._capacity)
+    def _upload(self, payload: NDArray[np.uint64], destination: Tensor) -> None:
+        kernel = self._backend.kernel("layerwise_upload", self.rule, self._capacity)
         argument = np.zeros(1, abi.cuda_upload(self._capacity))
         for start in range(0, len(payload), self._capacity):
             piece = payload[start : start + self._capacity]
-            argument["destination"] = self._uploaded.data_ptr() + start * payload.itemsize
+            argument["destination"] = destination.data_ptr() + start * payload.itemsize
             argument["count"] = len(piece)
             argument["payload"][0, : len(piece)] = piece
             kernel(1, self._tuning.threads, argument)
-        return self._uploaded.data_ptr()
 
     def move_scalar(self, scalar: Tensor) -> Tensor:
         if scalar.device != self.device and self._gpu.is_capturing():
@@ -195,13 +193,18 @@ class CudaExecutor(FusedExecutor):
 
 
 class CudaRowExecutor(FusedRowExecutor):
-    def __init__(self, family: Family, slots: Sequence[Slot], backend: CudaBackend) -> None:
-        super().__init__(family, slots, backend)
+    def __init__(
+        self, rule: Rule, slots: Sequence[Slot], indices: Sequence[int], backend: CudaBackend
+    ) -> None:
+        super().__init__(rule, slots, indices, backend)
         self._gpu, self._threads = backend.gpu, backend.tuning.threads
-        self._kernel = backend.kernel("layerwise_rows", family, 0)
+        self._kernel = backend.kernel("layerwise_rows", rule, 0)
 
-    def launch(self, fields: tuple[Any, ...], count: int) -> None:
+    def prepare(self, inputs: Inputs, phases: Sequence[Phase]) -> dict[int, Visit]:
         if self._gpu.is_capturing():
             raise RuntimeError("a CUDA graph cannot replay a row-wise step, whose size varies")
-        blocks = -(-count * _WARP_SIZE // self._threads)
+        return super().prepare(inputs, phases)
+
+    def launch(self, fields: tuple[Any, ...], workers: int) -> None:
+        blocks = -(-workers * _WARP_SIZE // self._threads)
         self._kernel(blocks, self._threads, np.array([fields], abi.ROW_LAUNCH))

@@ -1,114 +1,124 @@
-"""The host code that both kernels share: tables of pointers, and staging of awkward layouts."""
-
-from __future__ import annotations
+"""The host code that both kernels share: the table of layers, and copies of awkward layouts."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._rules.rule import Rule
+from .._rules.settings import Pass, Sum, scalar_on
 from . import abi, layout
-from .abi import address
-from .interface import Controls, Executor, Family, Pass, Rule, Slot, Sum, scalar_on, takes_part
+from .executor import Executor, Inputs, Phase, Slot
 
 FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-Agenda = tuple[tuple[Pass, ...], ...]  # for each group, the passes that its tensors go through
+
+class Packed(NamedTuple):
+    """A kernel walks all the tensors of a slot in one order. The others go through a copy."""
+
+    rows: bytes  # of `abi.LAYER`
+    gradient_copy: Tensor | None
+    target_copies: list[tuple[Tensor, Tensor]]
+
+
+def _pack(slot: Slot) -> Packed:
+    weight, remainder, first, second, output = slot.streams
+    copies = []
+
+    def in_place_or_copied(target: Tensor | None) -> Tensor | None:
+        if target is None or layout.is_laid_out(target, slot.strides):
+            return target
+        copies.append((target, layout.empty_beside(weight, target.dtype, slot.strides)))
+        return copies[-1][1]
+
+    streams = in_place_or_copied(weight), remainder, None, first, second, in_place_or_copied(output)
+    rows = np.array([abi.layer_fields(streams, slot.step, weight.device)], abi.LAYER)
+    rows["format"][0, abi.STREAMS.index("gradient")] = abi.DTYPE_CODES[slot.gradient_dtype]
+    rows["whole_size"], rows["size"], rows["group"] = slot.layer_size, weight.numel(), slot.group
+    if slot.layer_rows is not None:
+        rows = rows.repeat(slot.layer_count)
+        rows["size"] = np.array(slot.layer_rows) * weight.shape[1:].numel()
+        rows["offset"] = np.cumsum(rows["size"]) - rows["size"]
+    rows["counts_step"][0] = slot.counts_steps
+    gradient_copy = None
+    if slot.stages_gradient:
+        gradient_copy = layout.empty_beside(weight, slot.gradient_dtype, slot.strides)
+    return Packed(rows.tobytes(), gradient_copy, copies)
+
+
+class Launch(NamedTuple):
+    """The arguments of one step's launches."""
+
+    settings: NDArray[np.void]
+    pointers: tuple[int, ...]  # those that `abi.STEP` starts with
+    scalars: list[Tensor]  # that the kernel points at, and so must stay alive
 
 
 class FusedExecutor(Executor):
-    """Describes its slots to a kernel once, and their gradients and rules at every step."""
+    """Its table is never edited. A repair makes a new one, from the rows that the slots keep."""
 
     def __init__(
-        self, family: Family, slots: Sequence[Slot], gradients: Sequence[Tensor], chunk_size: int
+        self, rule: Rule, slots: Sequence[Slot], indices: Sequence[int], chunk_size: int
     ) -> None:
-        super().__init__(family, slots)
-        # A kernel walks all the tensors of a slot in one order. The others go through a copy.
-        self._staged_gradients: dict[int, Tensor] = {}
-        self._staged_targets: list[tuple[Tensor, Tensor]] = []
-        self._scalars: list[Tensor] = []  # alive until the next step, as the kernel points at them
-
-        rows = [
-            self._row(index, *pair) for index, pair in enumerate(zip(slots, gradients, strict=True))
+        super().__init__(rule, slots, indices)
+        for slot in slots:
+            slot.packed = slot.packed or _pack(slot)
+        self._copying = [
+            (position, slot.packed)
+            for position, slot in enumerate(slots)
+            if slot.stages_gradient or slot.packed.target_copies
         ]
-        self.table = np.array(rows, abi.TENSOR)
+        self.table = np.frombuffer(bytearray().join([s.packed.rows for s in slots]), abi.LAYER)
         chunk_counts = np.maximum(-(-self.table["size"] // chunk_size), 1)
         self.table["chunk_count"] = chunk_counts
         self.table["first_chunk"] = np.cumsum(chunk_counts) - chunk_counts
-        self._partials = self.sums.new_empty(int(chunk_counts.sum()), len(Sum))
-        self._device_table = self.to_device(self.table)
-        self._buffers = tuple(
-            map(
-                address,
-                (self._device_table, self._partials, self.sums, self.ratios, self.gradient_total),
-            )
-        )
+        self.table["parameter"] = np.arange(len(slots)).repeat(self.layer_counts)
+        self.gradient_addresses = np.zeros(len(slots), np.uint64)
+        partials = self.sums.new_empty(int(chunk_counts.sum()), len(Sum))
+        table = self.to_device(self.table)
+        self._buffers = (table, partials, self.sums, self.ratios, self.gradient_total)
+        self._pointers = tuple(abi.address(buffer, self.device) for buffer in self._buffers)
+        self._launch: Launch | None = None
 
-    def _row(self, index: int, slot: Slot, gradient: Tensor) -> tuple[Any, ...]:
-        weight = slot.weight
-        strides = layout.working_strides(weight)
-        if not layout.is_laid_out(gradient, strides):
-            self._staged_gradients[index] = layout.empty_beside(weight, gradient.dtype)
+    def prepare(self, inputs: Inputs, phases: Sequence[Phase]) -> Launch:
+        inputs.addresses.take(self.indices, out=self.gradient_addresses, mode="clip")
+        for position, packed in self._copying:
+            if (gradient := inputs.gradients[self.indices[position]]) is None:
+                continue
+            if packed.gradient_copy is not None:
+                self.gradient_addresses[position] = packed.gradient_copy.copy_(gradient).data_ptr()
+            for target, copy in packed.target_copies:
+                copy.copy_(target)
 
-        def in_place_or_staged(target: Tensor | None) -> Tensor | None:
-            if target is None or layout.is_laid_out(target, strides):
-                return target
-            copy = layout.empty_beside(weight, target.dtype)
-            self._staged_targets.append((target, copy))
-            return copy
+        scalars: list[Tensor] = []
+        settings, controls = inputs.packed_settings, inputs.controls
+        for group, lr in inputs.tensor_rates.items():
+            settings = settings.copy() if settings is inputs.packed_settings else settings
+            settings["lr_pointer"][group] = self._scalar_address(lr, scalars)
+        loss_scale = self._scalar_address(controls.loss_scale, scalars)
+        found_inf = self._scalar_address(controls.found_inf, scalars)
+        self._launch = Launch(settings, (*self._pointers, loss_scale, found_inf), scalars)
+        return self._launch
 
-        streams = (
-            in_place_or_staged(weight),
-            slot.remainder,
-            gradient,
-            slot.first,
-            slot.second,
-            in_place_or_staged(slot.output),
-        )
-        return abi.tensor_fields(streams, slot.step, weight.numel(), slot.group)
+    def run(self, passes: Phase, inputs: Inputs, prepared: Launch) -> None:
+        step = abi.step_fields(prepared.pointers, len(self.table), passes, inputs.controls)
+        self.launch(step, prepared.settings, passes, inputs)
+        for position, packed in self._copying if Pass.APPLY in passes else ():
+            if inputs.gradients[self.indices[position]] is not None:
+                for target, copy in packed.target_copies:
+                    target.copy_(copy)
 
-    def run(
-        self,
-        passes: tuple[Pass, ...],
-        rules: Sequence[Rule],
-        gradients: list[Tensor],
-        controls: Controls,
-    ) -> None:
-        self._scalars = []
-        scalars = map(self._scalar_address, (controls.loss_scale, controls.found_inf))
-        step = abi.step_fields((*self._buffers, *scalars), len(self.slots), passes, controls)
-        rule_table = np.array(
-            [abi.rule_fields(rule, self._scalar_address(rule.lr)) for rule in rules], abi.RULE
-        )
-        if self._staged_gradients:
-            gradients = gradients.copy()
-            for index, copy in self._staged_gradients.items():
-                gradients[index] = copy.copy_(gradients[index])
-        for target, copy in self._staged_targets:
-            copy.copy_(target)
-
-        addresses = np.frombuffer(layout.addresses(gradients), np.uint64)
-        agenda = tuple(
-            tuple(pass_ for pass_ in passes if takes_part(rule, pass_, controls.guarded))
-            for rule in rules
-        )
-        self.launch(step, rule_table, addresses, agenda)
-
-        if Pass.APPLY in passes:
-            for target, copy in self._staged_targets:
-                target.copy_(copy)
-
-    def _scalar_address(self, scalar: Tensor | float | None) -> int:
-        if not isinstance(scalar, Tensor):
+    def _scalar_address(self, scalar: Tensor | None, kept: list[Tensor]) -> int:
+        if scalar is None:
             return 0
         if scalar.device != self.device or scalar.dtype is not torch.float32:
             scalar = self.move_scalar(scalar)
-        self._scalars.append(scalar)
-        return scalar.data_ptr()
+        kept.append(scalar)
+        return abi.address(scalar, self.device)
 
     def move_scalar(self, scalar: Tensor) -> Tensor:
         return scalar_on(scalar, self.device)
@@ -118,10 +128,6 @@ class FusedExecutor(Executor):
 
     @abstractmethod
     def launch(
-        self,
-        step: tuple[Any, ...],
-        rules: NDArray[np.void],
-        gradients: NDArray[np.uint64],
-        agenda: Agenda,
+        self, step: tuple[Any, ...], settings: NDArray[np.void], passes: Phase, inputs: Inputs
     ) -> None:
-        """Runs the kernel. `step` is a row of `abi.STEP`, and `gradients` are addresses."""
+        """Runs the kernel. `step` is a row of `abi.STEP`."""

@@ -1,7 +1,5 @@
 """One NVIDIA card, reached through CuPy. CuPy compiles and launches; torch owns all memory."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -27,16 +25,23 @@ def problem(device: torch.device) -> str | None:
     """Why the CUDA kernel cannot be used on a device, and what to do."""
     if torch.version.cuda is None:
         return "this build of torch is not for NVIDIA CUDA"
+    wheel = f"cupy-cuda{torch.version.cuda.partition('.')[0]}x"
     try:
         architectures = importlib.import_module("cupy").cuda.nvrtc.getSupportedArchs()
     except Exception as error:  # a CuPy for another CUDA imports, and then fails in its own way
-        wheel = f"cupy-cuda{torch.version.cuda.partition('.')[0]}x"
         return (
             f"CuPy did not load ({error}). Run `pip install {wheel}`, with no other CuPy installed"
         )
     major, minor = torch.cuda.get_device_capability(device)
     if 10 * major + minor < (oldest := max(70, min(architectures))):
         return f"the kernel needs compute capability {oldest / 10} or later, with this CUDA"
+    try:  # CuPy also imports without CUDA's headers or NVRTC's builtins
+        Gpu(device.index).compile('extern "C" __global__ void probe() {}', "probe", {})
+    except Exception as error:
+        return (
+            f"CuPy cannot compile ({error}). Run `pip install '{wheel}[ctk]'`, or set CUDA_PATH to "
+            "a CUDA toolkit"
+        )
     return None
 
 
@@ -51,7 +56,7 @@ class Gpu:
         modern = compiler >= (12, 1) and cupy.cuda.runtime.driverGetVersion() >= 12010
         self.argument_bytes = 32764 if modern else 4096
 
-    def compile(self, source: str, name: str, defines: dict[str, int]) -> Kernel:
+    def compile(self, source: str, name: str, defines: dict[str, object]) -> Kernel:
         options = (*COMPILE_OPTIONS, *(f"-D{key}={value}" for key, value in defines.items()))
         with self._cupy.cuda.Device(self._index):
             kernel = self._cupy.RawKernel(source, name, options)

@@ -1,56 +1,12 @@
 """Where a tensor's elements lie in memory."""
 
-from __future__ import annotations
-
-from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-
-from .extension import native
-
-_DLPACK_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
-
-
-class Description(NamedTuple):
-    addresses: bytes  # one int64 for each tensor; 0 if it has no memory of its own
-    layouts: object  # equal only if all devices, dtypes, shapes and strides are
-
-
-def describe(tensors: list[Tensor]) -> Description:
-    """Everything a kernel assumes about some tensors, in a form that is quick to compare."""
-    return _describe_natively(tensors) or _describe_in_python(tensors)
-
-
-def addresses(tensors: list[Tensor]) -> bytes:
-    """The addresses of tensors that all have memory of their own."""
-    description = _describe_natively(tensors)
-    if description is None:
-        return array("q", map(Tensor.data_ptr, tensors)).tobytes()
-    return description.addresses
-
-
-def _describe_natively(tensors: list[Tensor]) -> Description | None:
-    if native is None or _DLPACK_API is None:
-        return None
-    try:
-        return Description(*native.describe(_DLPACK_API, Tensor, tensors))
-    except (RuntimeError, BufferError, ValueError):
-        return None  # DLPack cannot express sparse tensors, subclasses or some devices
-
-
-def _describe_in_python(tensors: list[Tensor]) -> Description:
-    try:
-        pointers = list(map(Tensor.data_ptr, tensors))
-        strides = list(map(Tensor.stride, tensors))
-    except RuntimeError:
-        pointers = [t.data_ptr() if has_own_memory(t) else 0 for t in tensors]
-        strides = [t.stride() if t.layout is torch.strided else (-1,) for t in tensors]
-    layouts = [(t.device, t.dtype, t.shape) for t in tensors]
-    return Description(array("q", pointers).tobytes(), (layouts, strides))
 
 
 def has_own_memory(tensor: Tensor) -> bool:
@@ -103,15 +59,34 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
+def overlap(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors on one device have an element in the same place. No memory is read."""
+
+    def outline(tensor: Tensor) -> Any:
+        width = tensor.element_size()
+        interface = {
+            "data": (tensor.data_ptr(), True),
+            "typestr": f"|V{width}",
+            "shape": tuple(tensor.shape),
+            "strides": tuple(width * stride for stride in tensor.stride()),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    return np.shares_memory(outline(one), outline(other))
+
+
 def is_backed(tensor: Tensor) -> bool:
     """False once the storage has been freed or shrunk under the tensor, as offloading does."""
     needed = (tensor.storage_offset() + extent(tensor)) * tensor.element_size()
     return tensor.numel() == 0 or tensor.untyped_storage().nbytes() >= needed
 
 
-def working_strides(weight: Tensor, rowwise: bool = False) -> tuple[int, ...]:
-    """The strides in which a kernel walks a weight and all that belongs to it."""
-    if is_dense(weight) and not rowwise:
+def working_strides(weight: Tensor, *, by_rows: bool = False) -> tuple[int, ...]:
+    """The strides in which a kernel walks a weight and all that belongs to it.
+
+    `by_rows` asks that each index of the first dimension be one block of memory.
+    """
+    if is_dense(weight) and not (by_rows and weight.stride(0) * len(weight) != weight.numel()):
         return weight.stride()
     return torch.empty(weight.shape, device="meta").stride()
 
@@ -126,7 +101,8 @@ def is_laid_out(tensor: Tensor, strides: Sequence[int]) -> bool:
     return all(size == 1 or actual == wanted for size, actual, wanted in pairs)
 
 
-def empty_beside(weight: Tensor, dtype: torch.dtype, rowwise: bool = False) -> Tensor:
-    """An uninitialised tensor with the weight's shape, device and working strides."""
-    keep = torch.preserve_format if is_dense(weight) and not rowwise else torch.contiguous_format
-    return torch.empty_like(weight, dtype=dtype, memory_format=keep)
+def empty_beside(weight: Tensor, dtype: torch.dtype, strides: Sequence[int]) -> Tensor:
+    """An uninitialised tensor with the weight's shape and device."""
+    if not has_own_memory(weight):
+        return torch.empty_like(weight, dtype=dtype)
+    return torch.empty_strided(weight.shape, strides, dtype=dtype, device=weight.device)

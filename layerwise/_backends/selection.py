@@ -1,7 +1,5 @@
 """Which backend steps which tensor."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from collections.abc import Iterable
@@ -12,11 +10,9 @@ from torch import Tensor
 from . import extension, gpu, layout
 from .cpu import CpuBackend
 from .cuda import CudaBackend
+from .executor import Backend
 from .fused import FUSED_DTYPES
-from .interface import Backend
-from .plain import PLAIN
-
-BACKEND_CHOICES = ("auto", "fused", "torch")
+from .torch_path import TORCH_PATH
 
 
 class NotFusableError(ValueError):
@@ -26,7 +22,7 @@ class NotFusableError(ValueError):
 def select(choice: str, tensors: Iterable[Tensor]) -> Backend:
     """The backend for a weight, given first, and the tensors that go with it."""
     if choice == "torch":
-        return PLAIN
+        return TORCH_PATH
     weight, *others = tensors
     obstacle = _obstacle(weight) or next(filter(None, map(_obstacle, others)), None)
     if obstacle is None:
@@ -38,7 +34,7 @@ def select(choice: str, tensors: Iterable[Tensor]) -> Backend:
             _warn_once(weight.device.type, obstacle)
     if choice == "fused":
         raise NotFusableError(obstacle)
-    return PLAIN
+    return TORCH_PATH
 
 
 def _obstacle(tensor: Tensor) -> str | None:

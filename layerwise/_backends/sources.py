@@ -1,7 +1,5 @@
 """Finds the CUDA sources and joins them into one text."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 
@@ -12,7 +10,7 @@ _LOCAL_INCLUDE = re.compile(r'#include "(.+)"')
 def kernel_folder() -> Path:
     """Inside the package when installed, and beside it in a checkout."""
     for folder in (_PACKAGE / "kernels", _PACKAGE.parent / "kernels"):
-        if (folder / "step.cu").is_file():
+        if (folder / "abi.h").is_file():
             return folder
     raise FileNotFoundError(f"the kernel sources are missing from {_PACKAGE}: reinstall layerwise")
 

@@ -13,31 +13,32 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from .._backends.interface import Family
-from .._engine import sharding
-from .._engine.checks import ParameterError
-from .._engine.state import MOMENT_KEYS, REMAINDER_KEY, ParamState, check_state
-from .._engine.work import label
 from .._interop.callers import is_in_distributed_checkpoint
 from .._options import Group, plain, unshare_learning_rates
+from .._rules.rule import REMAINDER_KEY, Rule
+from .._rules.sgd import SGD
+from .._step import sharding
+from .._step.state import check_state
+from .._step.work import ParameterError, ParamState, label
 from . import foreign, undo
 
 FORMAT = 1
+_OPTIONAL_KEYS = ("adapt", "rowwise", "weight_floor", "split")  # a group may have them by itself
 
 
-def export_on_save(optimizer: Optimizer, family: Family) -> None:
+def export_on_save(optimizer: Optimizer, rule: Rule) -> None:
     """Makes the optimizer's `state_dict()` one that torch's own optimizers can continue from."""
-    optimizer.register_state_dict_post_hook(partial(_export, family), prepend=True)
+    optimizer.register_state_dict_post_hook(partial(_export, rule), prepend=True)
 
 
-def _export(family: Family, optimizer: Optimizer, state_dict: StateDict) -> StateDict:
+def _export(rule: Rule, optimizer: Optimizer, state_dict: StateDict) -> StateDict:
     """As in torch, the tensors stay live: later steps change them."""
     needs_every_key = is_in_distributed_checkpoint()  # it loads into what a new optimizer exports
     states = {key: dict(state) for key, state in state_dict["state"].items()}
     for state in states.values():
         step, remainder = state.get("step"), state.get(REMAINDER_KEY)
         is_needed = needs_every_key and "momentum_buffer" in state
-        if family is Family.SGD and not is_needed and step == 0:
+        if rule is SGD and not is_needed and step == 0:
             del state["step"]
             state.pop("momentum_buffer", None)  # torch would take it as started, and dampen
         elif isinstance(step, Tensor) and not step.is_cpu:
@@ -79,7 +80,7 @@ def fill_missing(saved: Group, current: Group, defaults: Mapping[str, Any]) -> N
             saved[key] = type(value)(*saved[key])
     for key, default in defaults.items():
         saved.setdefault(key, current.get(key, default))
-    for key in ("adapt", "rowwise"):  # a group may have these although its optimizer has no default
+    for key in _OPTIONAL_KEYS:
         if key in current:
             saved.setdefault(key, current[key])
 
@@ -143,7 +144,7 @@ def load(
     optimizer: Optimizer,
     state_dict: StateDict,
     base_load: Callable[[StateDict], None],
-    family: Family,
+    rule: Rule,
     algorithm: str,
     import_group: Callable[[Group, Group], None],
 ) -> None:
@@ -165,9 +166,9 @@ def load(
             saved.update(foreign.implied_options(original, current, algorithm))
             import_group(saved, current)  # first, as it can say more of the options that it knows
             foreign.refuse_unknown_options(original, current)
-        check_states(groups, state_dict, partial(_check_saved_state, family))
+        check_states(groups, state_dict, partial(_check_saved_state, rule))
         for param, state in _saved_states(groups, state_dict):
-            states[param] = _own_copy(family, param, state)
+            states[param] = _own_copy(rule, param, state)
         return {**state_dict, "state": {}}
 
     def after(optimizer: Optimizer) -> None:
@@ -185,14 +186,14 @@ def load(
     undo.all_or_nothing(optimizer, load_with_hooks)
 
 
-def _check_saved_state(family: Family, param: Tensor, state: ParamState) -> None:
-    for key in foreign.STATE_KEYS.difference(MOMENT_KEYS[family]):
+def _check_saved_state(rule: Rule, param: Tensor, state: ParamState) -> None:
+    for key in foreign.STATE_KEYS.difference(rule.moments):
         if isinstance(state.get(key), Tensor):
             raise ParameterError(f"was saved with {key}, which belongs to another algorithm")
-    check_state(family, param, state)
+    check_state(rule, param, state)
 
 
-def _own_copy(family: Family, param: Tensor, state: ParamState) -> ParamState:
+def _own_copy(rule: Rule, param: Tensor, state: ParamState) -> ParamState:
     """Kernels write state in place, so it must not alias the checkpoint."""
     result = {
         key: value.detach().to(param.device, copy=True)
@@ -201,11 +202,11 @@ def _own_copy(family: Family, param: Tensor, state: ParamState) -> ParamState:
         for key, value in state.items()
     }
     if state.get("step") is not None:
-        step = torch.as_tensor(state["step"]).detach()
+        step = torch.as_tensor(state["step"], device=param.device).detach()
         result["step"] = step.to(param.device, torch.float32, copy=True).reshape(())
         buffer = state.get("momentum_buffer")
         # Step 0 means that the momentum has not started, unless torch's SGD has filled the buffer
         # since: that keeps the count without advancing it.
-        if family is Family.SGD and buffer is not None and step == 0:
+        if rule is SGD and buffer is not None and not step.is_meta and step == 0:
             result["step"].fill_(bool(sharding.local(buffer).to_dense().any()))
     return result

@@ -10,25 +10,26 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from .._backends.interface import Family
 from .._options import Group
+from .._rules.rule import Rule
+from .._rules.sgd import SGD
 from . import foreign, state_dicts
 
 CheckGroup = Callable[[Group], object]
 
 
-def guard_checkpoints(optimizer: Optimizer, family: Family, check_group: CheckGroup) -> None:
+def guard_checkpoints(optimizer: Optimizer, rule: Rule, check_group: CheckGroup) -> None:
     """Makes a torch optimizer save and load the kernels' state without loss."""
     if "load_state_dict" in vars(optimizer):
         return
-    state_dicts.export_on_save(optimizer, family)
+    state_dicts.export_on_save(optimizer, rule)
     # A weak reference, because a cycle would keep the state alive until a garbage collection.
-    vars(optimizer)["load_state_dict"] = partial(_load, weakref.ref(optimizer), family, check_group)
+    vars(optimizer)["load_state_dict"] = partial(_load, weakref.ref(optimizer), rule, check_group)
 
 
 def _load(
     reference: weakref.ref[Optimizer],
-    family: Family,
+    rule: Rule,
     check_group: CheckGroup,
     state_dict: StateDict,
 ) -> None:
@@ -37,14 +38,14 @@ def _load(
 
     def import_group(saved: Group, current: Group) -> None:
         foreign.refuse_unsupported(saved, supported=optimizer.defaults)
-        if family is Family.ADAM:
+        if rule is not SGD:
             _import_variant(saved, type(optimizer))
         state_dicts.fill_missing(saved, current, optimizer.defaults)
         check_group(saved)
 
-    algorithm = "sgd" if family is Family.SGD else "adamw"
+    algorithm = "sgd" if rule is SGD else "adamw"
     base_load = partial(type(optimizer).load_state_dict, optimizer)
-    state_dicts.load(optimizer, state_dict, base_load, family, algorithm, import_group)
+    state_dicts.load(optimizer, state_dict, base_load, rule, algorithm, import_group)
 
 
 def _import_variant(saved: Group, cls: type[Optimizer]) -> None:

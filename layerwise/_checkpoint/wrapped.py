@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from .._engine.checks import check_companion
-from .._engine.state import ParamState
 from .._options import Group
+from .._step.checks import check_companion
+from .._step.work import ParamState
 from . import foreign, state_dicts, undo
 
 # The state of torch's optimizers that is neither a scalar nor shaped like its parameter.

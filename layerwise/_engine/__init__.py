@@ -1,1 +1,1 @@
-"""What all the optimizers share: options, state, plans and checkpoints."""
+"""Kept only for pickles."""

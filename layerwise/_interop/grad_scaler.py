@@ -1,10 +1,18 @@
-"""apex's way of working with `torch.amp.GradScaler`, which needs its private methods."""
-
-from __future__ import annotations
+"""How `torch.amp.GradScaler` works with an optimizer that does its own unscaling."""
 
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
+
+
+def left_by_grad_scaler(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
+    """The loss scale and the verdict that `scaler.step()` has set as attributes, if it has."""
+    found_inf = getattr(optimizer, "found_inf", None)
+    if found_inf is None:
+        return None, None
+    is_tensor = isinstance(found_inf, Tensor)  # with no gradients, it is the number 0
+    return getattr(optimizer, "grad_scale", None), found_inf if is_tensor else None
 
 
 def scale_and_verdict(scaler: Any, optimizer: Optimizer) -> dict[str, Any]:

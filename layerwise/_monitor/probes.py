@@ -1,67 +1,90 @@
 """Gets the norms of one step out of an optimizer."""
 
-from __future__ import annotations
-
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
-from .._backends.interface import Controls, Family, Rule, Trust
-from .._engine.engine import Engine
-from .._engine.optimizer import EngineOptimizer, grad_scaler_controls
-from .._engine.reading import Reading, Readings
-from .._engine.update_meter import UpdateMeter
-from .._engine.work import Work
-from .._options import StepOptions
+from .._interop.grad_scaler import left_by_grad_scaler
+from .._options import Group
+from .._rules.settings import Controls, Trust
+from .._step.members import has_values
+from .._step.reading import Reading
+from .._step.stepper import Stepper
+from .._step.update_meter import Snapshot, update_work
+from .._step.work import members_of, survey_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class OwnProbe:
+class Probe(ABC):
+    def __init__(self, stepper: Stepper) -> None:
+        self.stepper = stepper
+
+    @abstractmethod
+    def arm(self, arguments: Arguments) -> Arguments:
+        """Prepares to read the step that is about to be taken with these arguments."""
+
+    @abstractmethod
+    def read(self) -> list[Reading]: ...
+
+    @abstractmethod
+    def disarm(self) -> None: ...
+
+    def close(self) -> None:
+        self.disarm()
+        self.stepper.monitors.discard(self)
+
+    def read_idle(self, groups: list[Group], readings: list[Reading]) -> Reading | None:
+        """The norms of the weights that had no gradient, and so were not read by the step."""
+        stepped = {key for each in readings if not each.of_update for key in each.param_ids}
+        idle = [
+            None if id(param) in stepped or not has_values(param) or param.is_meta else param
+            for param in members_of(groups)
+        ]
+        if stepped and all(param is None for param in idle):
+            return None
+        work = survey_of(groups, "idle weights", idle)
+        return Reading(self.stepper.survey(work, Controls(observe=True), across_ranks=False))
+
+
+class OwnProbe(Probe):
     """Our optimizers take the norms inside their kernels, when asked to."""
 
-    def __init__(self, optimizer: EngineOptimizer) -> None:
-        if optimizer._in_backward is not None:
+    def __init__(self, stepper: Stepper) -> None:
+        if stepper.backward_hooks is not None:
             raise ValueError(
                 "this optimizer steps in backward, and a NormMonitor samples step(), which then "
                 "has nothing left to do: remove() the handle first"
             )
-        self._optimizer = optimizer
-        self.options = optimizer._options
-        optimizer._monitors[self] = False
+        super().__init__(stepper)
+        stepper.monitors.add(self)
 
     def arm(self, arguments: Arguments) -> Arguments:
-        self._optimizer._monitors[self] = True
+        self.stepper.sampling.add(self)
         return arguments
 
+    def read(self) -> list[Reading]:
+        return self.stepper.readings
+
     def disarm(self) -> None:
-        self._optimizer._monitors[self] = False
-
-    def close(self) -> None:
-        self._optimizer._monitors.pop(self, None)
-
-    def read(self) -> Readings:
-        return self._optimizer._readings()
+        self.stepper.sampling.discard(self)
 
 
-class StockProbe:
+class StockProbe(Probe):
     """Any other optimizer is measured from outside, at the price of a copy of the weights."""
 
-    options = StepOptions()
-
     def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__(Stepper())
         self._optimizer = optimizer
-        self._engine = Engine()
-        self._snapshot: tuple[UpdateMeter, Work] | None = None
+        self._snapshot: Snapshot | None = None
         self._gradients: Reading | None = None
 
     def arm(self, arguments: Arguments) -> Arguments:
         groups = self._optimizer.param_groups
-        meter, work = UpdateMeter(), UpdateMeter.work_for(groups, [Trust()] * len(groups))
-        meter.snapshot(work, self.options)
-        self._snapshot = meter, work
+        # With a stepper of its own, the copy is freed after the sample.
+        self._snapshot = Snapshot(Stepper(), update_work(None, groups, [Trust()] * len(groups)))
         args, kwargs = arguments
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._surveying(kwargs["closure"])}
@@ -73,13 +96,9 @@ class StockProbe:
     def disarm(self) -> None:
         self._snapshot = self._gradients = None
 
-    close = disarm
-
-    def read(self) -> Readings:
+    def read(self) -> list[Reading]:
         assert self._snapshot is not None
-        meter, work = self._snapshot
-        self._survey()
-        return Readings(self._gradients, Reading(meter.rescale(work, self.options, observe=True)))
+        return [self._survey(), Reading(self._snapshot.rescale(observe=True))]
 
     def _surveying(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         def surveying_closure() -> Any:
@@ -89,22 +108,11 @@ class StockProbe:
 
         return surveying_closure
 
-    def _survey(self) -> None:
+    def _survey(self) -> Reading:
         """Only the first gradients of a step count: a line search makes more."""
         if self._gradients is None:
-            controls = grad_scaler_controls(self._optimizer, Controls(observe=True))
-            work = Work.for_survey(self._optimizer.param_groups)
-            self._gradients = Reading(self._engine.survey(work, self.options, controls))
-
-
-class IdleProbe:
-    """The norms of the weights that had no gradient, and so were not read by the step."""
-
-    def __init__(self, options: StepOptions) -> None:
-        self._engine = Engine()
-        self._options = StepOptions(backend=options.backend).for_survey()
-
-    def read(self, params: list[Tensor]) -> Reading:
-        groups = [{"params": params}]
-        work = Work(Family.RESCALE_GRADIENT, groups, [Rule(1.0)], [len(params)], params, params)
-        return Reading(self._engine.survey(work, self._options, Controls(observe=True)))
+            loss_scale, found_inf = left_by_grad_scaler(self._optimizer)
+            controls = Controls(loss_scale=loss_scale, found_inf=found_inf, observe=True)
+            work = survey_of(self._optimizer.param_groups)
+            self._gradients = Reading(self.stepper.survey(work, controls))
+        return self._gradients

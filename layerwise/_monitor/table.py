@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._engine.reading import ROW, Rows
+from .._step.reading import ROW, Rows
 
 
 class Table(NamedTuple):
@@ -29,7 +29,7 @@ class Table(NamedTuple):
 
     def nonfinite(self) -> list[str]:
         finite = np.isfinite(self.rows["weight"] + self.rows["gradient"])
-        return list(compress(self.names, (~finite).tolist()))
+        return list(compress(self.names, (~finite & ~self.rows["is_part"]).tolist()))
 
     def metrics(self) -> dict[str, float]:
         has_gradient = self.rows["has_gradient"]
@@ -40,14 +40,17 @@ class Table(NamedTuple):
             "update_norm": np.zeros(len(stepped)) if self.skipped else stepped["update"],
         }
         columns = {kind: values.tolist() for kind, values in norms.items()}
-        summary = {kind: math.sqrt(sum(v * v for v in values)) for kind, values in columns.items()}
+        summary = {}
+        for kind, values in norms.items():
+            is_part = (self.rows if kind == "weight_norm" else stepped)["is_part"]
+            summary[kind] = math.sqrt(sum(value * value for value in values[~is_part].tolist()))
         summary["nonfinite_tensors"] = float(len(self.nonfinite()))
         summary["skipped"] = float(self.skipped)
         if not self.skipped:  # a skipped step applied no ratio
             columns["trust_ratio"] = stepped["ratio"].tolist()
             with np.errstate(invalid="ignore"):  # a rate of 0 may meet an infinite ratio
                 columns["lr"] = (stepped["lr"] * stepped["ratio"]).tolist()
-            summary |= _summary_of_ratios(stepped)
+            summary |= _summary_of_ratios(stepped[~stepped["is_split"]])
 
         metrics = {f"global/{key}": value for key, value in summary.items()}
         stepped_names = tuple(compress(self.names, has_gradient.tolist()))

@@ -5,18 +5,19 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 
 from .. import _options as options
-from .._backends.interface import Decay, EpsPlacement, Family, Rule
 from .._checkpoint import foreign
-from .._engine.optimizer import RuleOptimizer
-from .._engine.rules import ADAM_VARIANTS, adam_rule
+from .._optimizer import RuleOptimizer
 from .._options import Group, StepOptions
+from .._rules.adam import ADAM, VARIANTS, adam_settings
+from .._rules.settings import Decay, EpsPlacement, Settings
 
 ONNXRUNTIME_L2 = "onnxruntime-l2"
-_VARIANTS = {**ADAM_VARIANTS, ONNXRUNTIME_L2: (Decay.COUPLED, EpsPlacement.BEFORE_CORRECTION)}
+_VARIANTS = {**VARIANTS, ONNXRUNTIME_L2: (Decay.COUPLED, EpsPlacement.BEFORE_CORRECTION)}
 
 
 class DropIn(RuleOptimizer):
-    _family = Family.ADAM
+    _rule = ADAM
+    _gives_advice = False
 
     def __init__(
         self,
@@ -44,11 +45,11 @@ class DropInAdam(DropIn):
 
     _algorithm = "adamw"
 
-    def _rule(self, group: Group) -> Rule:
+    def _settings(self, group: Group) -> Settings:
         decay, placement = _VARIANTS[options.choice("variant", group["variant"], _VARIANTS)]
         corrected = group["bias_correction"]
-        return adam_rule(group, decay, eps_placement=placement, bias_correction=corrected)
+        return adam_settings(group, decay, placement, bias_correction=corrected)
 
     def _import_group(self, saved: Group) -> None:
         foreign.import_adam_variant(saved)
-        foreign.drop_foreign_options(saved, self._options.max_grad_norm)
+        foreign.drop_foreign_options(saved, self._stepper.options.max_grad_norm)

@@ -11,14 +11,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _options as options
-from .._backends.interface import Controls
-from .._backends.precision import REMAINDER_DTYPES, join_weight
 from .._checkpoint import undo, wrapped
-from .._engine import takeover
-from .._engine.engine import Engine
-from .._engine.state import REMAINDER_KEY
-from .._engine.work import Work
-from .._options import Group, StepOptions
+from .._interop.proxies import master_weights
+from .._interop.torch_hooks import mark_stepped
+from .._options import Group
+from .._rules.precision import REMAINDER_DTYPES, join_weight
+from .._rules.rule import REMAINDER_KEY
+from .._rules.settings import Controls
+from .._step.stepper import Stepper
+from .._step.update_meter import copy_each
+from .._step.work import survey_of
 from ..scaler import MAX_SCALE, MIN_SCALE, PATIENCE, warn_of_stuck_scale
 
 
@@ -89,7 +91,7 @@ class FP16_Optimizer:
         first_scale = min(self._scale.init_scale, self._scale.max_loss_scale)
         self.loss_scale = first_scale if dynamic_loss_scale else static_loss_scale
         self._stuck_steps = 0
-        self._engine = Engine()
+        self._stepper = Stepper()
         # The scales that the gradients of the 16-bit and of the other weights carry now.
         self._carried: tuple[float, float] | None = None
         self.fp16_groups: list[list[Tensor]] = []
@@ -125,10 +127,6 @@ class FP16_Optimizer:
             }
         return master
 
-    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        groups = zip(self.fp16_groups, self.fp32_from_fp16_groups, strict=True)
-        return [pair for halves, masters in groups for pair in zip(halves, masters, strict=True)]
-
     @property
     def param_groups(self) -> list[Group]:
         return self.optimizer.param_groups
@@ -155,7 +153,7 @@ class FP16_Optimizer:
 
     def zero_grad(self, set_grads_to_None: bool = False) -> None:
         stepped = (param for group in self.param_groups for param in group["params"])
-        for param in (*stepped, *(half for half, _ in self._pairs())):
+        for param in (*stepped, *(half for half, _ in master_weights(self))):
             if set_grads_to_None:
                 param.grad = None
             elif param.grad is not None:
@@ -180,13 +178,13 @@ class FP16_Optimizer:
     def update_master_grads(self) -> None:
         """Gives the masters unscaled gradients, sets `overflow`, and adapts a dynamic scale."""
         half_scale, other_scale = self._carried or (self.loss_scale, self.loss_scale)
-        for half, master in self._pairs():
+        for half, master in master_weights(self):
             master.grad = None if half.grad is None else half.grad.to(torch.float32, copy=True)
         _multiply_gradients(self.fp32_from_fp16_groups, 1 / half_scale)
         _multiply_gradients(self.fp32_from_fp32_groups, 1 / other_scale)
         self._carried = (half_scale, 1.0)
-        work, controls = Work.for_survey(self.param_groups), Controls(skip_nonfinite=True)
-        self.overflow = bool(self._engine.survey(work, StepOptions(), controls).skipped())
+        work, controls = survey_of(self.param_groups), Controls(skip_nonfinite=True)
+        self.overflow = bool(self._stepper.survey(work, controls).skipped())
         can_fall = self.dynamic_loss_scale and self.loss_scale > self._scale.floor
         self._stuck_steps = self._stuck_steps + 1 if self.overflow and not can_fall else 0
         if self.dynamic_loss_scale:
@@ -221,7 +219,7 @@ class FP16_Optimizer:
             finally:
                 self._copy_masters_to_model()
         if self.overflow:
-            takeover.mark_stepped(self.optimizer)
+            mark_stepped(self.optimizer)
             self.maybe_print(
                 f"Gradient overflow: skipping the step. The loss scale is {self.loss_scale}"
             )
@@ -244,10 +242,8 @@ class FP16_Optimizer:
                 )
 
     def _copy_masters_to_model(self) -> None:
-        for dtype in REMAINDER_DTYPES:  # up to torch 2.10, CUDA writes a list in its first dtype
-            if pairs := [(h.detach(), m.detach()) for h, m in self._pairs() if h.dtype is dtype]:
-                halves, masters = zip(*pairs, strict=True)
-                torch._foreach_copy_(halves, masters)
+        pairs = master_weights(self)
+        copy_each([half for half, _ in pairs], [master for _, master in pairs])
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -265,7 +261,7 @@ class FP16_Optimizer:
                 f"this is not an FP16_Optimizer checkpoint: it lacks {sorted(missing)}"
             )
         saved = [master for group in state_dict["fp32_from_fp16"] for master in group]
-        masters = [master for _, master in self._pairs()]
+        masters = [master for _, master in master_weights(self)]
         if [master.shape for master in saved] != [master.shape for master in masters]:
             raise ValueError(
                 "the checkpoint's master weights do not fit this model's 16-bit weights"
@@ -282,7 +278,7 @@ class FP16_Optimizer:
                 master.detach().copy_(value.detach())
             self._copy_masters_to_model()
 
-        weights = [weight for pair in self._pairs() for weight in pair]
+        weights = [weight for pair in master_weights(self) for weight in pair]
         undo.all_or_nothing(self, load, [*weights, *undo.at_risk(self.optimizer)])
 
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .. import _options as options
-from .._backends.interface import Controls, Decay, EpsPlacement, Rule
-from .._engine.engine import Engine
-from .._engine.optimizer import evaluate
-from .._engine.rules import adam_rule
-from .._engine.work import Work
+from .._interop.callers import is_dummy_step
 from .._options import Group, StepOptions
+from .._rules.adam import ADAM, adam_settings
+from .._rules.settings import Controls, Decay, EpsPlacement, Settings
+from .._step.optimizer import evaluate
+from .._step.work import Work, part_of
 from ._base import DropIn
 
 PerParameter = Iterable[Tensor | None] | Iterable[Iterable[Tensor | None]]
@@ -31,7 +31,7 @@ class LegacyFusedAdam(DropIn):
     """
 
     _algorithm = "legacy-adam"
-    _has_one_outcome = False
+    _takes_controls = False
 
     def __init__(
         self,
@@ -58,17 +58,13 @@ class LegacyFusedAdam(DropIn):
         }
         super().__init__(params, defaults, StepOptions(), set_grad_none=True, amsgrad=amsgrad)
 
-    def _start(self) -> None:
-        super()._start()
-        self._engines: list[Engine] = []  # one for each group, as each has its own clip
-
-    def _rule(self, group: Group) -> Rule:
+    def _settings(self, group: Group) -> Settings:
         options.non_negative("max_grad_norm", group["max_grad_norm"])
         inside = options.flag("eps_inside_sqrt", group["eps_inside_sqrt"])
-        return adam_rule(
+        return adam_settings(
             group,
             Decay.CORRECTED,
-            eps_placement=EpsPlacement.INSIDE_ROOT if inside else EpsPlacement.BEFORE_CORRECTION,
+            EpsPlacement.INSIDE_ROOT if inside else EpsPlacement.BEFORE_CORRECTION,
             bias_correction=group["bias_correction"],
         )
 
@@ -91,12 +87,12 @@ class LegacyFusedAdam(DropIn):
             grad_norms: For each group, the norm of its scaled gradients. Computed if absent.
         """
         loss = evaluate(closure)
-        groups = self.param_groups
+        groups, is_dummy = self.param_groups, is_dummy_step(self)
         norms = [None] * len(groups) if grad_norms is None else list(grad_norms)
         if len(norms) != len(groups):
             raise ValueError(f"grad_norms needs {len(groups)} entries, one for each group")
         if not isinstance(scale, Tensor):
-            scale = torch.tensor(options.positive("scale", scale))
+            scale = torch.tensor(options.positive("scale", scale), device="cpu")
         controls = [
             _controls(group, scale, norm) for group, norm in zip(groups, norms, strict=True)
         ]
@@ -107,11 +103,12 @@ class LegacyFusedAdam(DropIn):
         )
         works = [self._work(number, *given) for number, given in enumerate(per_group)]
 
-        self._engines += [Engine() for _ in groups[len(self._engines) :]]
-        for engine, work in zip(self._engines, works, strict=False):
-            engine.prepare(work, self.state, self._options)  # no group steps if any is refused
-        for engine, work, control in zip(self._engines, works, controls, strict=False):
-            self._outcome = engine.step(work, self.state, self._options, control)
+        self._stepper.begin()
+        for work in works:
+            self._stepper.prepare(work)  # no group steps if any is refused
+        if not is_dummy:
+            for work, control in zip(works, controls, strict=True):
+                self._stepper.step(work, control)
         return loss
 
     def _by_group(self, name: str, given: PerParameter | None) -> list[Any]:
@@ -130,21 +127,19 @@ class LegacyFusedAdam(DropIn):
         return lists
 
     def _work(self, number: int, gradients: list[Any] | None, outputs: list[Any] | None) -> Work:
-        group = self.param_groups[number]
-        params = group["params"]
-        gradients = [param.grad for param in params] if gradients is None else gradients
-        work = Work(self._family, self.param_groups, [self._rule(group)], [], [], [])
-        work.add_group(params, gradients)
+        """Each group is stepped apart, since each has its own clip."""
+        group = part_of(self.param_groups[number], number, slice(None))
         if outputs is not None:
-            work.outputs = [o for o, g in zip(outputs, gradients, strict=True) if g is not None]
-            if any(output is None for output in work.outputs):
+            gradients = gradients or [param.grad for param in group["params"]]
+            if any(o is None and g is not None for o, g in zip(outputs, gradients, strict=True)):
                 raise ValueError("output_params needs a tensor for each parameter with a gradient")
-        return work
+        return Work(number, ADAM, [group], self._settings, self.state, gradients, outputs)
 
 
 def _controls(group: Group, scale: Tensor, norm: float | Tensor | None) -> Controls:
     limit = options.non_negative("max_grad_norm", group["max_grad_norm"])
     if norm is None or not limit:
         return Controls(max_grad_norm=limit or None, loss_scale=scale)
-    excess = (torch.as_tensor(norm).float() / scale + 1e-6) / limit
+    norm = norm if isinstance(norm, Tensor) else torch.tensor(norm, device="cpu")
+    excess = (norm.float() / scale + 1e-6) / limit
     return Controls(loss_scale=scale * excess.clamp(min=1))

@@ -11,12 +11,14 @@ from torch.optim.optimizer import ParamsT
 
 from .. import _options as options
 from .. import larc
-from .._backends.interface import Decay, Measure, Rule, Trust
 from .._checkpoint import foreign
-from .._engine.optimizer import evaluate
-from .._engine.rules import adam_rule, is_adapted
 from .._interop.grad_scaler import scale_and_verdict
 from .._options import Group, StepOptions
+from .._rules.adam import adam_settings
+from .._rules.settings import Decay, Measure, Settings, Trust
+from .._rules.trust import is_adapted
+from .._step.optimizer import evaluate
+from .._wrap.wrapped import trust_of
 from ._base import DropIn, DropInAdam
 from ._fp16_optimizer import FP16_Optimizer
 from ._legacy_adam import LegacyFusedAdam
@@ -29,7 +31,7 @@ def _option_of_every_group(key: str) -> Any:
         return self.param_groups[0][key]
 
     def write(self: LARC, value: Any) -> None:
-        self._trust({**self.defaults, key: value})  # refuses a bad value
+        trust_of({**self.defaults, key: value}, "gradient")  # refuses a bad value
         for group in (self.defaults, *self.param_groups):
             group[key] = value
 
@@ -39,7 +41,8 @@ def _option_of_every_group(key: str) -> Any:
 class LARC(larc.LARC):
     """`layerwise.LARC` with the gradient measure, whatever it wraps."""
 
-    _inherits_step_options = False  # apex rescales first, and a wrapped FusedLAMB clips afterwards
+    _follows_apex = True
+    _gives_advice = False
 
     trust_coefficient = _option_of_every_group("larc_trust_coefficient")
     clip = _option_of_every_group("larc_clip")
@@ -53,9 +56,6 @@ class LARC(larc.LARC):
         eps: float = 1e-8,
     ) -> None:
         super().__init__(optimizer, trust_coefficient, clip, eps, measure="gradient")
-
-    def _trust(self, group: Group) -> Trust:
-        return super()._trust({**group, "larc_measure": "gradient"})  # whatever was loaded
 
 
 class FusedAdam(DropInAdam):
@@ -102,7 +102,7 @@ class FusedAdam(DropInAdam):
         """Takes one step. With `capturable`, a `grad_scaler` unscales it and may skip it."""
         # If the signature named grad_scaler, GradScaler would switch to a deprecated protocol.
         scaler = _grad_scaler_among(*legacy, **given)
-        if scaler is None or not (self._options.fused_unscale and scaler.is_enabled()):
+        if scaler is None or not (self._stepper.options.fused_unscale and scaler.is_enabled()):
             return super().step(closure)
         loss = evaluate(closure)
         vars(self).update(attributes := scale_and_verdict(scaler, self))
@@ -164,13 +164,13 @@ class FusedLAMB(DropIn):
             params, defaults, step_options, set_grad_none=set_grad_none, amsgrad=amsgrad
         )
 
-    def _rule(self, group: Group) -> Rule:
+    def _settings(self, group: Group) -> Settings:
         always = options.flag("use_nvlamb", group["use_nvlamb"])
         adapted = is_adapted(group) and (always or group["weight_decay"] != 0)
-        return adam_rule(
+        return adam_settings(
             group,
             Decay.DECOUPLED if options.flag("adam_w_mode", group["adam_w_mode"]) else Decay.COUPLED,
-            Trust(Measure.UPDATE if adapted else Measure.NONE),
+            trust=Trust(Measure.UPDATE if adapted else Measure.NONE),
             bias_correction=group["bias_correction"],
             grad_averaging=group["grad_averaging"],
         )
@@ -183,4 +183,4 @@ class FusedLAMB(DropIn):
                 raise ValueError(f"the checkpoint uses {key}: load it into layerwise.LAMB")
         if "always_adapt" in saved:  # timm
             saved["use_nvlamb"] = saved.pop("always_adapt")
-        foreign.drop_foreign_options(saved, self._options.max_grad_norm)
+        foreign.drop_foreign_options(saved, self._stepper.options.max_grad_norm)

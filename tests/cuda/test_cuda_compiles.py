@@ -5,14 +5,20 @@ import itertools
 import pytest
 
 from layerwise._backends.cuda import Tuning
-from layerwise._backends.interface import Family
+from layerwise._rules.adam import ADAM
+from layerwise._rules.rescale import RESCALE_GRADIENT, RESCALE_UPDATE
+from layerwise._rules.sgd import SGD
 from tests.support import nvrtc
 
 TARGETS = [
-    *itertools.product((75, 80, 86, 89, 90, 100, 120), (Family.SGD, Family.ADAM), [4096]),
-    *itertools.product((75, 90, 120), (Family.RESCALE_GRADIENT, Family.RESCALE_UPDATE), [4096]),
-    (90, Family.ADAM, 32764),
+    *itertools.product((75, 80, 86, 89, 90, 100, 120), (SGD, ADAM), [4096]),
+    *itertools.product((75, 90, 120), (RESCALE_GRADIENT, RESCALE_UPDATE), [4096]),
+    (90, ADAM, 32764),
 ]
+
+
+def name_of(value):
+    return getattr(value, "name", None)
 
 
 def most_wide_loads_in_a_row(opcodes):
@@ -22,9 +28,9 @@ def most_wide_loads_in_a_row(opcodes):
     return max(len(list(run)) for wide, run in runs if wide)
 
 
-@pytest.mark.parametrize(("architecture", "family", "argument_bytes"), TARGETS)
-def test_machine_code(architecture, family, argument_bytes):
-    cubin = nvrtc.compile_for(architecture, family, argument_bytes)
+@pytest.mark.parametrize(("architecture", "rule", "argument_bytes"), TARGETS, ids=name_of)
+def test_machine_code(architecture, rule, argument_bytes):
+    cubin = nvrtc.compile_for(architecture, rule, argument_bytes)
     used, opcodes = nvrtc.resources(cubin), nvrtc.instructions(cubin)
     assert used["STACK"] == used["LOCAL"] == 0, "registers spill"
     assert used["REG"] * Tuning().threads * Tuning().blocks_per_sm <= 65536
@@ -34,9 +40,9 @@ def test_machine_code(architecture, family, argument_bytes):
 
 
 @pytest.mark.parametrize("architecture", [75, 90, 120])
-@pytest.mark.parametrize("family", [Family.SGD, Family.ADAM])
-def test_machine_code_for_rows(architecture, family):
-    cubin = nvrtc.compile_for(architecture, family, source="rows.cu")
+@pytest.mark.parametrize("rule", [SGD, ADAM], ids=name_of)
+def test_machine_code_for_rows(architecture, rule):
+    cubin = nvrtc.compile_for(architecture, rule, source="cuda/rows.cu")
     used = nvrtc.resources(cubin, "layerwise_rows")
     assert used["STACK"] == used["LOCAL"] == 0, "registers spill"
     assert any(".128" in op for op in nvrtc.instructions(cubin, "layerwise_rows"))

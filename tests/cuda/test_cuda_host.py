@@ -2,6 +2,7 @@
 
 import random
 import sys
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -9,13 +10,15 @@ import pytest
 import torch
 
 from layerwise import LAMB
-from layerwise._backends import abi, cuda, interface
+from layerwise._backends import abi, cuda
 from layerwise._backends.cuda import CudaBackend
 from layerwise._backends.gpu import problem
-from layerwise._backends.interface import Family, Measure, Pass, Rule, Trust, takes_part
-from layerwise._backends.rows import ROW_SUMS
+from layerwise._backends.rows import ROW_SUMS, SEGMENT_SIZE
 from layerwise._backends.schedule import schedule
 from layerwise._backends.sources import joined_source, kernel_folder
+from layerwise._rules import settings
+from layerwise._rules.settings import Measure, Pass, Settings, Trust
+from layerwise._rules.sgd import SGD
 from tests.support import oracle
 from tests.support.cases import (
     assert_identical,
@@ -30,8 +33,8 @@ from tests.support.cases import (
 from tests.support.emulator import SMALL, EmulatedGpu, build, emulated_backend
 
 RECORDS = {
-    "Rule": abi.RULE,
-    "Tensor": abi.TENSOR,
+    "Settings": abi.SETTINGS,
+    "Layer": abi.LAYER,
     "Step": abi.STEP,
     "CpuLaunch": abi.CPU_LAUNCH,
     "RowLaunch": abi.ROW_LAUNCH,
@@ -47,8 +50,11 @@ def test_python_and_cpp_agree_on_every_record_and_enum():
         return "k" + name.title().replace("_", "")
 
     claims = [
-        f"kFirstTensorCounter == {cuda._GLOBAL_COUNTERS}",
-        f"sizeof(Sums) == {8 * len(interface.Sum)}",
+        f"kFirstLayerCounter == {cuda._GLOBAL_COUNTERS}",
+        f"sizeof(Sums) == {8 * len(settings.Sum)}",
+        f"kSegmentSize == {SEGMENT_SIZE}",
+        f"kNoGradient == {abi.NO_GRADIENT}",
+        *(f"k{each.name.title()}Sum == {each.value}" for each in settings.Sum),
         f"sizeof(RowSums) == {8 * ROW_SUMS}",
     ]
     for name, dtype in RECORDS.items():
@@ -58,30 +64,29 @@ def test_python_and_cpp_agree_on_every_record_and_enum():
             claims.append(f"sizeof({name}::{field}) == {field_type.itemsize}")
             is_float = field_type.kind == "f"
             claims.append(f"std::is_floating_point_v<decltype({name}::{field})> == {is_float:d}")
-    for enum in (Family, Pass, Measure, interface.Decay, interface.EpsPlacement):
+    for enum in (Pass, Measure, settings.Decay, settings.EpsPlacement):
         claims += [f"int({enum.__name__}::{constant(m.name)}) == {m.value}" for m in enum]
     claims += [f"{constant(stream)} == {index}" for index, stream in enumerate(abi.STREAMS)]
     for dtype, code in abi.DTYPE_CODES.items():
         name = str(dtype or "absent").removeprefix("torch.")
         claims.append(f"int(Dtype::{constant(name)}) == {code}")
 
-    source = (
-        '#include <type_traits>\n#include "cuda_words.h"\n#include "step.cu"\n#include "cpu.h"\n'
-    )
+    ours = ("cuda/step.cu", "cpu/launch.h", "rows.h")
+    source = "".join(f'#include "{name}"\n' for name in ("type_traits", "cuda_words.h", *ours))
     source += "namespace layerwise {" + "".join(f"static_assert({c});\n" for c in claims) + "}"
-    source += f"/* {joined_source('step.cu')}{joined_source('cpu.h')} */"  # so that edits rebuild
-    defines = [f"-D{key}={value}" for key, value in SMALL.defines(Family.SGD, 7).items()]
+    source += f"/* {''.join(map(joined_source, ours))} */"  # so that edits rebuild
+    defines = [f"-D{key}={value}" for key, value in SMALL.defines(SGD, 7).items()]
     assert build(source, f"-I{kernel_folder()}", *defines).exists()
 
 
 @pytest.mark.parametrize("seed", range(200))
 def test_every_item_comes_after_all_that_it_waits_for(seed):
     rng = random.Random(seed)
-    rules = [Rule(1.0, trust=Trust(rng.choice(list(Measure)))) for _ in range(3)]
+    rules = [Settings(1.0, trust=Trust(rng.choice(list(Measure)))) for _ in range(3)]
     guarded = rng.random() < 0.5
     passes = rng.choice([tuple(Pass), tuple(Pass), tuple(Pass)[1:], *[(p,) for p in Pass]])
-    agenda = tuple(tuple(p for p in passes if takes_part(rule, p, guarded)) for rule in rules)
-    table = np.zeros(rng.randint(1, 12), abi.TENSOR)
+    agenda = tuple(tuple(p for p in passes if rule.takes_part(p, guarded)) for rule in rules)
+    table = np.zeros(rng.randint(1, 12), abi.LAYER)
     table["chunk_count"] = [rng.choice((1, 1, 2, 9)) for _ in table]
     table["first_chunk"] = np.cumsum(table["chunk_count"]) - table["chunk_count"]
     table["group"] = [rng.randrange(3) for _ in table]
@@ -173,17 +178,17 @@ def test_a_recorded_launch_replays_and_follows_a_tensor_lr(case, gpu):
     assert optimizer.state[params[0]]["step"] == 4
 
 
-def test_a_graph_outlives_the_plan_that_it_captured(gpu):
+def test_a_graph_outlives_the_table_that_it_captured(gpu):
     params = make_params()
     optimizer = LAMB(params)
     follower = oracle.Oracle(oracle.lamb, optimizer)
     train(optimizer, follower, steps=1)
     replay = capture(gpu, optimizer)
-    captured, gradient = optimizer._engine.plan, params[0].grad
-    params[0].grad = None
+    captured = weakref.ref(optimizer._stepper.outcomes[0].executors[0])
+    gradient, params[0].grad = params[0].grad, torch.randn(5, 7).t()  # its row must be repaired
     follower.step()
     optimizer.step()
-    assert optimizer._engine._captured_plans == [captured]
+    assert optimizer._stepper.outcomes[0].executors[0] is not captured() is not None
     params[0].grad = gradient
     follower.step()
     replay()
@@ -219,7 +224,7 @@ def test_what_keeps_a_card_from_being_used_is_named(cupy, capability, message, m
 
 
 def test_the_self_check_stops_a_wrong_kernel(emulate, monkeypatch):
-    source = joined_source("step.cu")
+    source = joined_source("cuda/step.cu")
     wrong = source.replace("(-c.rate, update", "(-1.01f * c.rate, update")
     assert wrong != source
     monkeypatch.setattr(cuda, "joined_source", lambda name: wrong)

@@ -9,8 +9,8 @@ from tests.support.processes import python, run
 
 def sites(pattern):
     return [
-        f"{path.name}:{number}"
-        for path in sorted(kernel_folder().iterdir())
+        f"{path.relative_to(kernel_folder())}:{number}"
+        for path in sorted(kernel_folder().rglob("*"))
         if path.suffix in (".cu", ".h")
         for number, line in enumerate(path.read_text().splitlines(), start=1)
         if re.search(pattern, line)

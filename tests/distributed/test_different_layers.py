@@ -21,6 +21,7 @@ USED = {  # the layers with a gradient, on each rank
     "none": ([0, 2], []),
 }
 LAYER_WISE = [name for name in CASES if name != "adamw"]
+MEASURES_UPDATE = ("lamb", "larc-adamw", "larc-rmsprop")
 
 
 def layers():
@@ -62,6 +63,13 @@ def check_step_with(used, name, earlier_steps, **options):
 
     if is_refused_on_all_ranks(optimizer):
         assert_identical([whole(param) for param in model.parameters()], before)
+        if name in MEASURES_UPDATE and "max_grad_norm" not in options:
+            return  # as the docs say, the moments advance before the ranks first meet
+    elif name == "larc-rmsprop" and "max_grad_norm" not in options:
+        # It measures what has moved, so each shard may step or not, within the layer's limit.
+        for old, new in zip(before, map(whole, model.parameters()), strict=True):
+            assert (new - old).norm() <= 0.02001 * old.norm()
+        return
     else:  # then it must be the true step, in which a shard with no gradient has one of zeros
         give_shared_gradients(twin_net, 7)
         for index, layer in enumerate(twin_net):

@@ -26,8 +26,8 @@ def two_groups(device="cpu"):
 
 
 def check(optimizer, rule, backend, max_grad_norm=None):
-    optimizer._options = type(optimizer._options)(
-        **{**vars(optimizer._options), "backend": backend.option}
+    optimizer._stepper.options = type(optimizer._stepper.options)(
+        **{**vars(optimizer._stepper.options), "backend": backend.option}
     )
     follower = oracle.Oracle(rule, optimizer, max_grad_norm)
     train(optimizer, follower, steps=4)
@@ -92,7 +92,7 @@ def test_apex_larc(backend):
         lambda w, g, s, o: rule(w, g, s, {**o, **written, "larc_measure": "gradient"}),
         backend,
     )
-    assert optimizer._delegated is None  # it was one fused step
+    assert [outcome.table.rule.name for outcome in optimizer._stepper.outcomes] == ["Adam"]  # fused
 
 
 def test_apex_larc_rescales_before_fused_lamb_clips():
@@ -167,7 +167,7 @@ def test_legacy_fused_adam(inside, corrected, given, half, backend):
     groups[1]["max_grad_norm"] = 0.0
     options = {"eps_inside_sqrt": inside, "bias_correction": corrected, "max_grad_norm": 3.0}
     optimizer = apex.LegacyFusedAdam(groups, **options, **COMMON)
-    optimizer._options = type(optimizer._options)(backend=backend.option)
+    optimizer._stepper.options = type(optimizer._stepper.options)(backend=backend.option)
     follower = oracle.Oracle(None, optimizer)
     outputs = [[torch.zeros_like(p, dtype=half) for p in group["params"]] for group in groups]
     outputs[0][0] = outputs[0][0].t().contiguous().t()

@@ -315,6 +315,7 @@ def test_bad_arguments(tmp_path):
         NormMonitor(optimizer, tmp_path)
     with pytest.raises(TypeError, match="optimizer must be"):
         NormMonitor(torch.nn.Linear(2, 2), Log())
+    wrapper = LARC(torch.optim.SGD(make_params()))
     with pytest.raises(ValueError, match="wrapped in a LARC"):
-        NormMonitor(LARC(torch.optim.SGD(make_params())).optim, Log())
+        NormMonitor(wrapper.optim, Log())
     assert not optimizer._optimizer_step_pre_hooks

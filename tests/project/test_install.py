@@ -36,7 +36,7 @@ print(json.dumps({
     "warnings": [str(w.message) for w in caught if "layerwise" in str(w.message)],
     "refusal": refusal,
     "cupy": "cupy" in sys.modules,
-    "sources": "layerwise_step" in joined_source("step.cu"),
+    "sources": "layerwise_step" in joined_source("cuda/step.cu"),
 }))
 """
 

@@ -49,12 +49,14 @@ def assert_matches(params, case, tolerance):
 
 
 @every_peer
+@pytest.mark.filterwarnings("ignore:.* is all zeros")
 def test_float64(case):
     _, params = replay(case, torch.float64, "cpu", "auto")
     assert_matches(params, case, case["float64_tolerance"])
 
 
 @every_peer
+@pytest.mark.filterwarnings("ignore:.* is all zeros")
 def test_float32(case, backend):
     optimizer, params = replay(case, torch.float32, backend.device, backend.option)
     assert optimizer.backends_in_use == (backend.executor,)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from layerwise import LARC, LARS
-from layerwise._backends.precision import join_weight
+from layerwise._rules.precision import join_weight
 from tests.support import oracle
 from tests.support.cases import (
     FUSED_CASES,
@@ -66,7 +66,7 @@ def test_every_mix_of_dtypes_in_one_optimizer(case, backend):
         follower.step()
         optimizer.step()
     follower.check(full_value(optimizer))
-    assert len(optimizer._engine.plan.batches) == 1
+    assert len(optimizer._stepper.outcomes[0].executors) == 1
     for param in params:
         sizes = {key: value.element_size() for key, value in optimizer.state[param].items()}
         remainder = {torch.bfloat16: 2, torch.float16: 4}.get(param.dtype)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from layerwise import LAMB, LARC, LARS, AdamW, LossScaler, NormMonitor
-from layerwise._engine import checks
+from layerwise._step import checks
 from tests.support import oracle
 from tests.support.cases import (
     FUSED_CASES,

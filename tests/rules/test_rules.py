@@ -103,6 +103,7 @@ KINDS = {  # the class, its rule, its options, and whether LARC wraps it
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.filterwarnings("ignore:.* is all zeros")
 def test_random_problem(kind, seed, backend):
     rng = random.Random(f"{kind} {seed}")
     torch.manual_seed(seed)
@@ -181,7 +182,7 @@ def test_norms_are_within_1e_6(scale, constant, backend):
     expected = torch.stack([weight.double().norm(), weight.grad.double().norm()])
     optimizer = LARS([weight], lr=0.1, momentum=0, backend=backend.option)
     optimizer.step()
-    sums = optimizer._outcome.plan.batches[0].executor.sums
+    sums = optimizer._stepper.outcomes[0].executors[0].sums
     torch.testing.assert_close(sums[0, 0, :2].sqrt(), expected, rtol=1e-6, atol=0)
 
 

@@ -189,8 +189,9 @@ def test_what_cannot_be_right_is_refused_with_the_reason():
     with pytest.raises(TypeError, match="optimizer must be"):
         step_in_backward(torch.optim.SGD(make_params()))
 
+    wrapper = LARC(LAMB(make_params()))
     with pytest.raises(ValueError, match="wrapped in a LARC"):
-        step_in_backward(LARC(LAMB(make_params())).optim)
+        step_in_backward(wrapper.optim)
     with pytest.raises(ValueError, match="lazy"):
         step_in_backward(LAMB(nn.LazyLinear(2).parameters()))
 

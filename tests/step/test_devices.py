@@ -50,6 +50,9 @@ def test_the_default_device_is_ignored_by_steps_scalers_monitors_and_loads(case,
                 monitor.flush()
         assert scaler.get_scale() == 2
         assert list(log) == [1, 2, 3, 4]
+        if isinstance(getattr(optimizer, "optim", None), torch.optim.RMSprop):
+            for state in optimizer.state.values():
+                del state["step"]  # torch itself makes this on the default device
         return outcome(optimizer), log
 
     assert_identical(run(lambda: torch.device("meta")), run(contextlib.nullcontext))

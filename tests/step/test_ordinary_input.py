@@ -10,8 +10,8 @@ import torch
 
 import layerwise
 from layerwise import LAMB, LARC, LARS, AdamW
-from layerwise._backends import cpu, cuda, layout
-from layerwise._engine import assumptions
+from layerwise._backends import cpu, cuda
+from layerwise._step import fingerprint, group_cache
 from tests.support import oracle
 from tests.support.cases import (
     CASES,
@@ -27,6 +27,7 @@ from tests.support.cases import (
 
 @every_case
 @pytest.mark.parametrize("max_grad_norm", [None, 1.0])
+@pytest.mark.filterwarnings("ignore:.* is all zeros")
 def test_empty_scalar_and_zero_tensors(case, max_grad_norm, backend):
     params = make_params([(0,), (), (3, 0), (4, 4), (0,)], backend.device)
     params[3].data.zero_()
@@ -162,8 +163,8 @@ EDITS = {
 @pytest.mark.parametrize("native_checks", [True, False], ids=["native", "python"])
 def test_tensors_replaced_between_steps(case, edit, native_checks, fused, monkeypatch):
     if not native_checks:
-        monkeypatch.setattr(layout, "native", None)
-        monkeypatch.setattr(assumptions, "native", None)
+        monkeypatch.setattr(fingerprint, "TORCH_RECORD", None)
+        monkeypatch.setattr(group_cache, "native", None)
     params = make_params([(6, 6), (4, 4)], fused.device)
     optimizer, follower = case.follow(params, fused)
     train(optimizer, follower, steps=2)

@@ -20,10 +20,10 @@ def _cuobjdump():
 
 
 @functools.cache
-def compile_for(architecture, family, argument_bytes=4096, source="step.cu"):
+def compile_for(architecture, rule, argument_bytes=4096, source="cuda/step.cu"):
     from cupy.cuda import compiler
 
-    defines = Tuning().defines(family, payload_capacity(argument_bytes))
+    defines = Tuning().defines(rule, payload_capacity(argument_bytes))
     options = (*COMPILE_OPTIONS, "-ftz=true", *(f"-D{k}={v}" for k, v in defines.items()))
     uncached = compiler._get_arch_for_options_for_nvrtc.__wrapped__  # its cache asks for a device
     with mock.patch.object(compiler, "_get_arch_for_options_for_nvrtc", uncached):

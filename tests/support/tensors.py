@@ -2,7 +2,7 @@
 
 import torch
 
-from layerwise._backends.precision import join_weight
+from layerwise._rules.precision import join_weight
 from tests.support import oracle
 
 

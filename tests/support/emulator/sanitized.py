@@ -13,7 +13,7 @@ import traceback
 import torch
 
 from layerwise._backends import selection
-from layerwise._engine import checks
+from layerwise._step import checks
 from tests.support.cases import CASES, make_params, train
 from tests.support.gpu_workload import exercise
 from tests.support.oracle import Oracle

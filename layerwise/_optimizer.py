@@ -1,0 +1,102 @@
+"""The base of the optimizers that are one rule, and a way of reading its settings from a group."""
+
+from abc import abstractmethod
+from collections.abc import Hashable
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT, StateDict
+
+from . import _options as options
+from ._checkpoint import state_dicts
+from ._interop.callers import is_dummy_step
+from ._options import Group, StepOptions
+from ._rules.rule import Rule
+from ._rules.settings import Controls, Settings
+from ._step import members
+from ._step.optimizer import Closure, PartStep, SteppedOptimizer, evaluate
+from ._step.work import Work
+
+
+class RuleOptimizer(SteppedOptimizer):
+    _rule: ClassVar[Rule]
+    _algorithm: ClassVar[str]  # recorded in checkpoints
+    _is_plain_rule: ClassVar[bool]  # LARC may add its ratio to the rule; not inherited
+
+    def __init__(self, params: ParamsT, defaults: Group, step_options: StepOptions) -> None:
+        self._start(step_options)
+        marks = {"layerwise_rule": self._algorithm, "layerwise_format": state_dicts.FORMAT}
+        self.defaults = options.plain(defaults) | marks
+        self._check_group(self.defaults | {"params": []})
+        super().__init__(params, self.defaults)
+        # Later groups start from this rate, whatever a scheduler does to the first one's.
+        if isinstance(defaults["lr"], Tensor):
+            self.defaults["lr"] = defaults["lr"].detach().clone()
+        state_dicts.export_on_save(self, self._rule)
+
+    @abstractmethod
+    def _settings(self, group: Group) -> Settings:
+        """Reads a group's options, and raises if any is bad."""
+
+    def _import_group(self, saved: Group) -> None:
+        """Rewrites, in place, the keys that another library saved a group with."""
+
+    def _check_group(self, group: Group) -> None:
+        options.refuse_unread_trust_coefficient(group, self.defaults)
+        options.learning_rate(group["lr"], may_sync=True)
+        if self._adapts(group):
+            members.check_layers(group)
+
+    def _adapts(self, group: Group) -> bool:
+        return self._settings(group).trust.ratio_pass is not None
+
+    def add_param_group(self, param_group: Group) -> None:
+        for key in self.defaults.keys() & param_group if isinstance(param_group, dict) else ():
+            param_group[key] = options.plain(param_group[key])
+        self._add_group(param_group, self, super().add_param_group)
+
+    def _step(self, closure: Closure | None) -> Any:
+        loss = evaluate(closure)
+        groups, check = self.param_groups, self._check_members
+        work = Work(None, self._rule, groups, self._settings, self.state, check_members=check)
+        if is_dummy_step(self):
+            self._stepper.prepare(work)
+        else:
+            self._stepper.step(work, self._begin_step())
+        return loss
+
+    def _part_step(self) -> PartStep:
+        def step(group: Group, key: Hashable, controls: Controls) -> None:
+            self._stepper.step(Work(key, self._rule, [group], self._settings, self.state), controls)
+
+        return step
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Loads a checkpoint of this algorithm, or raises and changes nothing."""
+
+        def import_group(saved: Group, current: Group) -> None:
+            self._import_group(saved)
+            state_dicts.fill_missing(saved, current, self.defaults)
+            self._check_group(saved | {"params": current["params"]})
+
+        load = super().load_state_dict
+        state_dicts.load(self, state_dict, load, self._rule, self._algorithm, import_group)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_options": self._picklable_options()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.defaults.pop("differentiable", None)  # torch adds it, and we have no such option
+        if "_options" in state:  # unpickling, rather than load_state_dict
+            self._start(vars(self).pop("_options"))
+            self._roll.enrol(self.param_groups)
+            state_dicts.export_on_save(self, self._rule)
+        self._stepper.forget()
+
+
+def plain_rule_of(optimizer: object) -> tuple[Rule, Any] | None:
+    """The rule and the reader of settings, if LARC may add its ratio to them."""
+    if isinstance(optimizer, RuleOptimizer) and vars(type(optimizer)).get("_is_plain_rule"):
+        return optimizer._rule, optimizer._settings
+    return None

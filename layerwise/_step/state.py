@@ -1,0 +1,133 @@
+"""A parameter's optimizer state, in the form that the backends need.
+
+Anything may have been loaded into or assigned to `optimizer.state`, so nothing in it is trusted.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends import layout
+from .._backends.executor import Slot
+from .._rules.layer import Streams
+from .._rules.rule import REMAINDER_KEY, Rule
+from .._rules.settings import Settings
+from . import sharding
+from .checks import check_companion
+from .split import layer_count
+from .work import ParameterError, ParamState
+
+
+def check_state(rule: Rule, weight: Tensor, state: Mapping[str, Any]) -> None:
+    for key in (*rule.moments, REMAINDER_KEY):
+        if state.get(key) is not None:
+            check_companion(f"its {key}", state[key], weight)
+    step = state.get("step")
+    if step is not None and not (
+        isinstance(step, int | float) or (isinstance(step, Tensor) and step.numel() == 1)
+    ):
+        raise ParameterError(f"has {step!r} as its step, where one number belongs")
+    if missing := rule.missing_state(state):
+        raise ParameterError(
+            f"has state without {' or '.join(missing)}. Supply it, or clear that state"
+        )
+
+
+def make_slot(
+    rule: Rule,
+    settings: Settings,
+    group: int,
+    param: Tensor,
+    gradient: Tensor,
+    state: Mapping[str, Any],
+    claimed: set[int],
+) -> tuple[Slot, ParamState, set[int]]:
+    """Returns the slot, the entries to put in the state, and their addresses.
+
+    The entries are the tensors in `state` that fit, converted copies, or zeros. `claimed` collects
+    addresses, so that a tensor which several entries share is copied.
+    """
+    check_state(rule, param, state)
+    weight, layers = sharding.local(param), layer_count(param, settings.split)
+    strides = layout.working_strides(weight, by_rows=layers > 1)
+    if settings.rowwise:
+        strides = (weight.shape[1], 1)
+    adoption = _Adoption(param, strides, claimed)
+
+    entries, streams = {}, {}
+    for stream, (key, dtype) in rule.buffers(settings, weight, gradient).items():
+        value = state.get(key)
+        if key == REMAINDER_KEY and value is not None and not _is_intact(value, dtype):
+            value = None
+        if stream == "output":  # it is written before it is read
+            sparse = gradient.is_sparse
+            entries[key] = torch.empty_like(gradient) if sparse else adoption.buffer(None, dtype)
+        else:
+            entries[key] = adoption.buffer(value, dtype)
+        streams[stream] = sharding.local(entries[key])
+    if (step := rule.steps_taken(state, settings)) is not None:
+        entries = {"step": adoption.counter(step), **entries}
+
+    slot = Slot(Streams(weight, **streams), strides, group, gradient.dtype, entries.get("step"))
+    slot.stages_gradient = not (gradient.is_sparse or layout.is_laid_out(gradient, strides))
+    slot.layer_size = param.numel() * (2 if param.is_complex() else 1) // layers
+    slot.layer_rows = sharding.local_layer_rows(param, layers) if layers > 1 else None
+    return slot, entries, adoption.addresses
+
+
+def _is_intact(remainder: Tensor, dtype: torch.dtype) -> bool:
+    """False if it has been cast, or the weight has: its bits mean nothing then."""
+    return remainder.dtype is dtype or (dtype, remainder.dtype) == (torch.int16, torch.int32)
+
+
+class _Adoption:
+    def __init__(self, param: Tensor, strides: tuple[int, ...], claimed: set[int]) -> None:
+        self._param, self._weight = param, sharding.local(param)
+        self._strides, self._claimed = strides, claimed
+        self.addresses: set[int] = set()
+        self._has_copied = False
+
+    def counter(self, step: Any) -> Tensor:
+        device = self._weight.device
+        fits = type(step) is Tensor and (step.dtype, step.device) == (torch.float32, device)
+        # A state_dict() from before shares these tensors. Its count must stop with its moments.
+        if fits and step.ndim == 0 and not self._has_copied and self._claim(step):
+            return step  # type: ignore[no-any-return]
+        counter = torch.empty((), dtype=torch.float32, device=device)
+        self._claim(counter)
+        if isinstance(step, Tensor):
+            check_companion("its step", step, step)
+            return counter.copy_(sharding.local(step).detach().reshape(()))
+        return counter.fill_(step)
+
+    def buffer(self, value: Tensor | None, dtype: torch.dtype) -> Tensor:
+        weight, shard = self._weight, None
+        if value is not None:
+            dense = value if value.layout is torch.strided else value.to_dense()
+            shard = sharding.shard_of(dense, self._param)
+            check_companion("the local shard of its state", shard, weight)
+            fits = shard is sharding.local(value) and shard.dtype is dtype
+            fits = fits and shard.device == weight.device
+            if fits and layout.has_own_memory(weight):
+                fits = layout.has_own_memory(shard) and layout.is_laid_out(shard, self._strides)
+            if fits and self._claim(shard):
+                return value
+            self._has_copied = True
+        buffer = layout.empty_beside(weight, dtype, self._strides)
+        self._claim(buffer)
+        return sharding.spread_like(
+            buffer.zero_() if shard is None else buffer.copy_(shard), self._param
+        )
+
+    def _claim(self, tensor: Tensor) -> bool:
+        """False if another entry has its memory, or if that has been freed."""
+        if not layout.has_own_memory(tensor) or tensor.is_meta or not tensor.numel():
+            return True
+        address = tensor.data_ptr()
+        if address in self._claimed or not layout.is_backed(tensor):
+            return False
+        self._claimed.add(address)
+        self.addresses.add(address)
+        return True

@@ -1,0 +1,193 @@
+"""The table of layers, which lasts from step to step.
+
+A parameter is admitted at its first gradient: it is checked, given its state, and described by a
+slot. After that, a step only marks the missing gradients and repairs the slots that have changed.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._backends import layout
+from .._backends.executor import Backend, Executor, Inputs, Slot
+from .._backends.selection import select
+from .._rules.rule import REMAINDER_KEY, Rule
+from .._rules.settings import Controls
+from . import checks, fingerprint, members, sharding
+from .fingerprint import Sources
+from .group_cache import GroupCache
+from .state import make_slot
+from .work import ParamState, State, Work, naming
+
+
+class Entry(NamedTuple):
+    """An admitted parameter."""
+
+    slot: Slot
+    home: tuple[Backend, torch.device, bool]  # those with the same one share an executor
+    outline: object  # of its group, when it was admitted
+    claimed: set[int]  # the addresses of its state
+
+
+class LayerTable:
+    """A refresh either succeeds, or raises and leaves the optimizer's state as it was."""
+
+    def __init__(self, rule: Rule, backend: str, captured: list[Executor]) -> None:
+        self.rule, self._backend, self._captured = rule, backend, captured
+        self.groups = GroupCache(rule)
+        self.params: list[Tensor] = []
+        self.buffers: State = {}  # for work that brings no state
+        self.executors: list[Executor] = []
+        self.axes: list[sharding.Axis] = []
+        self.is_sharded = self.is_flattened = False
+        self._keys = rule.state_keys
+        self.group_numbers: list[int] = []
+        self._entries: list[Entry | None] = []
+        self._fingerprints: list[object] = []
+        self._overlaps: list[tuple[int, int]] | None = None
+        self._is_built = False
+
+    def refresh(self, work: Work, controls: Controls) -> tuple[Inputs, list[Tensor]]:
+        """Returns the inputs of this step, and the parameters that have a gradient."""
+        groups = self.groups
+        groups.refresh(work.groups, work.read)
+        if groups.is_reshaped:
+            self._lay_out(work)
+        gradients = (
+            sharding.local_gradients(work, self.params) if self.is_sharded else work.gradients
+        )
+        state = self.buffers if work.state is None else work.state
+        sources = Sources(self._keys, state, self.params, gradients, work.outputs)
+        gradients, stepped, unmatched = fingerprint.scan(sources, self._fingerprints, self._raw)
+        if unmatched and not self.is_sharded and sharding.has_dtensors(gradients):
+            self.is_sharded = True
+            return self.refresh(work, controls)
+        changed = self._changed(work, sources, gradients, unmatched) if unmatched else {}
+        if changed:
+            self._overlaps = None
+        if not work.read_only and self._overlaps != []:
+            self._overlaps = members.refuse_overlaps(work.groups, self.params, gradients)
+        if changed or not self._is_built:
+            # Tensors made in inference mode could not be written by later steps outside it.
+            with torch.inference_mode(False), torch.no_grad():
+                self._repair(work, sources, changed)
+        packed = (groups.settings, groups.packed, groups.tensor_rates)
+        return Inputs(*packed, gradients, self._addresses, controls), stepped
+
+    def bump_versions(self, stepped: list[Tensor], outputs: list[Tensor | None] | None) -> None:
+        """Tells autograd that these tensors are about to be written."""
+        if outputs is not None:
+            stepped = stepped + [output for output in outputs if output is not None]
+        if self.is_sharded:
+            stepped = stepped + sharding.locals_of(stepped)
+        torch.autograd.graph.increment_version(stepped)
+
+    def retire(self) -> None:
+        """Hands over the executors that a CUDA graph will go on using."""
+        self._captured += [executor for executor in self.executors if executor.captured]
+
+    def _lay_out(self, work: Work) -> None:
+        """Keeps the slots of the parameters that are still in a group with the same outline."""
+        if work.check_members is not None:
+            work.check_members()
+        if not work.read_only:
+            members.check_each(work.groups)
+        old = zip(self.params, self._entries, self._fingerprints, strict=True)
+        known = {id(param): (entry, taken) for param, entry, taken in old}
+        params, numbers, entries, fingerprints = [], [], [], []
+        for number, group in enumerate(self.groups.members):
+            for param in group:
+                entry, taken = known.get(id(param), (None, None))
+                place = (number, self.groups.outlines[number])
+                if entry is not None and (entry.slot.group, entry.outline) != place:
+                    entry = taken = None
+                params.append(param)
+                numbers.append(number)
+                entries.append(entry)
+                fingerprints.append(taken)
+        self._is_built, self._overlaps, self.group_numbers = False, None, numbers
+        self.buffers = {param: self.buffers[param] for param in params if param in self.buffers}
+        self.params, self._entries, self._fingerprints = params, entries, fingerprints
+        self._raw = bytearray(8 * len(params))
+        self._addresses = np.frombuffer(self._raw, np.uint64)
+        self.is_sharded = sharding.has_dtensors(params)
+        self.is_flattened = any(map(members.is_flattened, params))
+        self.groups.is_reshaped = False
+
+    def _changed(
+        self, work: Work, sources: Sources, gradients: list[Tensor | None], unmatched: list[int]
+    ) -> dict[int, Tensor]:
+        """The gradients of those that have really changed, of all that the scan left to Python."""
+        changed = {}
+        for index in unmatched:
+            gradient, expected = gradients[index], self._fingerprints[index]
+            assert gradient is not None
+            settings = self.groups.settings[self.group_numbers[index]]
+            if not isinstance(expected, tuple) or expected != fingerprint.take_in_python(
+                sources, index, gradient, settings.rowwise
+            ):
+                changed[index] = gradient
+            elif settings.rowwise:
+                with naming(work.groups, self.params[index]):
+                    checks.check_gradient(gradient, self.params[index], self.rule, settings)
+            self._addresses[index] = gradient.data_ptr() if layout.has_own_memory(gradient) else 0
+        return changed
+
+    def _repair(self, work: Work, sources: Sources, changed: dict[int, Tensor]) -> None:
+        entries = [None if i in changed else entry for i, entry in enumerate(self._entries)]
+        claimed = set().union(*(entry.claimed for entry in entries if entry is not None))
+        adopted: dict[int, ParamState] = {}
+        for index, gradient in changed.items():
+            with naming(work.groups, self.params[index]):
+                entries[index], adopted[index] = self._admit(sources, index, gradient, claimed)
+        executors = self._executors_for(entries)
+        axes = []
+        if self.is_sharded:
+            numbers, settings = self.group_numbers, self.groups.settings
+            axes = sharding.axes_of(work.groups, self.params, numbers, settings, executors)
+
+        # Nothing can fail from here on. If an interrupt comes, the next step repairs these again.
+        self._is_built = False
+        for index, buffers in adopted.items():
+            self._fingerprints[index] = None
+            if buffers:
+                state = sources.state.setdefault(self.params[index], {})
+                state.update(buffers)
+                if REMAINDER_KEY not in buffers:  # left over, if the weight is no longer 16-bit
+                    state.pop(REMAINDER_KEY, None)
+        self.retire()
+        self._entries, self.executors, self.axes, self._is_built = entries, executors, axes, True
+        for index, gradient in changed.items():
+            rowwise = self.groups.settings[self.group_numbers[index]].rowwise
+            self._fingerprints[index] = fingerprint.take(sources, index, gradient, rowwise)
+
+    def _admit(
+        self, sources: Sources, index: int, gradient: Tensor, claimed: set[int]
+    ) -> tuple[Entry, ParamState]:
+        param, number = self.params[index], self.group_numbers[index]
+        settings, weight = self.groups.settings[number], sharding.local(param)
+        checks.check_weight(param, settings)
+        checks.check_gradient(gradient, weight, self.rule, settings)
+        output = None
+        if sources.outputs is not None:
+            output = checks.check_output(sharding.local(sources.outputs[index]), weight)
+        operands = (weight, None if settings.rowwise else gradient, output)
+        backend = select(self._backend, (tensor for tensor in operands if tensor is not None))
+        state = sources.state.get(param) or {}
+        slot, buffers, own = make_slot(self.rule, settings, number, param, gradient, state, claimed)
+        if output is not None:
+            slot.streams = slot.streams._replace(output=output)
+        home = (backend, weight.device, settings.rowwise)
+        return Entry(slot, home, self.groups.outlines[number], own), buffers
+
+    def _executors_for(self, entries: list[Entry | None]) -> list[Executor]:
+        homes: dict[tuple[Backend, torch.device, bool], dict[int, Slot]] = {}
+        for index, entry in enumerate(entries):
+            if entry is not None:
+                homes.setdefault(entry.home, {})[index] = entry.slot
+        return [
+            (backend.rowwise if rowwise else backend.dense)(self.rule, [*slots.values()], [*slots])
+            for (backend, _, rowwise), slots in homes.items()
+        ]
