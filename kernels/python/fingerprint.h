@@ -52,10 +52,7 @@ class Fingerprinter {
         !view.is_backed(gradient_element_bytes)) {
       return kNoGradient;
     }
-    for (int index = 0; index < operands.held_count; ++index) {
-      if (!add_held(operands.held[index])) return kNoGradient;
-    }
-    return reinterpret_cast<Address>(view.data);
+    return add_all_held(operands) ? reinterpret_cast<Address>(view.data) : kNoGradient;
   }
 
   // Like `take`, but also kNoGradient if the fingerprint is not the one expected.
@@ -69,6 +66,15 @@ class Fingerprinter {
     std::memcpy(&gradient_element_bytes, bytes, sizeof gradient_element_bytes);
     const Address address = take(operands, gradient_element_bytes);
     return size == byte_count() && !std::memcmp(bytes, words_.data(), size) ? address : kNoGradient;
+  }
+
+  // For a parameter with no gradient: compares the rest, which is the end of a fingerprint.
+  bool match_held(const Operands& operands, PyObject* expected) {
+    words_.clear();
+    if (!PyBytes_CheckExact(expected) || !add_all_held(operands)) return false;
+    const Py_ssize_t start = PyBytes_Size(expected) - byte_count();
+    return start > 0 &&
+           !std::memcmp(PyBytes_AsString(expected) + start, words_.data(), byte_count());
   }
 
   PyObject* to_bytes() const {
@@ -98,6 +104,13 @@ class Fingerprinter {
     for (int dim = 0; dim < view.dims; ++dim) {
       words_.push_back(view.sizes[dim]);
       words_.push_back(view.strides[dim]);
+    }
+    return true;
+  }
+
+  bool add_all_held(const Operands& operands) {
+    for (int index = 0; index < operands.held_count; ++index) {
+      if (!add_held(operands.held[index])) return false;
     }
     return true;
   }

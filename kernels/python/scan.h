@@ -57,8 +57,8 @@ class Gatherer {
 
 // Returns (gradients, the parameters that have one, the indices of those that did not match).
 //
-// A step pushes all these objects out of the cache, and each points to the next. So a batch of
-// parameters goes down those pointers together, and their misses overlap.
+// Reading a tensor follows a chain of pointers, and the last step has pushed every link out of the
+// cache. So a batch of parameters follows its chains one link at a time, and the misses overlap.
 inline PyObject* scan(const Torch& torch, const Sources& sources, PyObject* fingerprints,
                       Address* addresses) {
   constexpr Py_ssize_t kBatch = 16;  // enough misses in flight together, and still within L1
@@ -70,11 +70,12 @@ inline PyObject* scan(const Torch& torch, const Sources& sources, PyObject* fing
 
   for (Py_ssize_t begin = 0; begin < count; begin += kBatch) {
     const int size = std::min(kBatch, count - begin);
-    PyObject *params[kBatch], *found[kBatch], *states[kBatch];
+    PyObject *params[kBatch], *expected[kBatch], *found[kBatch], *states[kBatch];
     Operands operands[kBatch];
     for (int i = 0; i < size; ++i) {
       __builtin_prefetch(params[i] = PyList_GetItem(sources.params, begin + i));
-      const char* fingerprint = reinterpret_cast<char*>(PyList_GetItem(fingerprints, begin + i));
+      expected[i] = PyList_GetItem(fingerprints, begin + i);
+      const char* fingerprint = reinterpret_cast<char*>(expected[i]);
       for (int line = 0; line < 4; ++line) __builtin_prefetch(fingerprint + 64 * line);
     }
     for (int i = 0; i < size; ++i) {
@@ -89,7 +90,7 @@ inline PyObject* scan(const Torch& torch, const Sources& sources, PyObject* fing
       if (!found[i]) return nullptr;
       PyList_SetItem(gradients.get(), begin + i, found[i]);
       operands[i].held_count = 0;
-      if (found[i] == Py_None) continue;
+      if (found[i] == Py_None && expected[i] == Py_None) continue;
       operands[i] = gatherer.operands(begin + i, found[i], states[i]);
       torch.prefetch_body(found[i]);
     }
@@ -103,11 +104,16 @@ inline PyObject* scan(const Torch& torch, const Sources& sources, PyObject* fing
     }
     for (int i = 0; i < size; ++i) {
       Address& address = addresses[begin + i] = kNoGradient;
-      if (found[i] == Py_None) continue;
-      if (PyList_Append(stepped.get(), params[i])) return nullptr;
-      address = fingerprinter.match(operands[i], PyList_GetItem(fingerprints, begin + i));
+      bool matches;
+      if (found[i] == Py_None) {
+        matches = expected[i] == Py_None || fingerprinter.match_held(operands[i], expected[i]);
+      } else {
+        if (PyList_Append(stepped.get(), params[i])) return nullptr;
+        address = fingerprinter.match(operands[i], expected[i]);
+        matches = address != kNoGradient;
+      }
       if (PyErr_Occurred()) return nullptr;
-      if (address != kNoGradient) continue;
+      if (matches) continue;
       const Owned index(PyLong_FromSsize_t(begin + i));
       if (!index || PyList_Append(changed.get(), index.get())) return nullptr;
     }

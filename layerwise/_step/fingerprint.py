@@ -54,32 +54,41 @@ class Scan(NamedTuple):
 
 
 def scan(sources: Sources, fingerprints: list[object], addresses: bytearray) -> Scan:
-    """Also writes the addresses of the gradients, but for the unmatched."""
+    """Also writes the address of each gradient whose parameter matches its fingerprint."""
     if TORCH_RECORD is not None and isinstance(sources.state, dict):
         arguments = (TORCH_RECORD, sharding.dtensor_type(), *sources)
         return Scan(*native.scan(arguments, fingerprints, addresses))
     np.frombuffer(addresses, np.uint64).fill(abi.NO_GRADIENT)
     gradients = sources.gradients or [param.grad for param in sources.params]
-    present = [index for index, gradient in enumerate(gradients) if gradient is not None]
-    return Scan(gradients, [sources.params[index] for index in present], present)
+    stepped = [p for p, g in zip(sources.params, gradients, strict=True) if g is not None]
+    unmatched = [i for i, g in enumerate(gradients) if g is not None or fingerprints[i]]
+    return Scan(gradients, stepped, unmatched)
 
 
-def take(sources: Sources, index: int, gradient: Tensor, rowwise: bool) -> object:
-    """The gradient of a row-wise table differs from step to step, so it is left out."""
-    if TORCH_RECORD is not None and isinstance(sources.state, dict) and not rowwise:
+def take(sources: Sources, index: int, gradient: Tensor | None) -> object:
+    """With no gradient, it covers only the weight and its state."""
+    if TORCH_RECORD is not None and isinstance(sources.state, dict) and gradient is not None:
         outputs = sources.outputs and [sources.outputs[index]]
         alone = (sources.keys, sources.state, [sources.params[index]], [gradient], outputs)
         arguments = (TORCH_RECORD, sharding.dtensor_type(), *alone)
         if fingerprint := native.fingerprint(arguments, gradient.element_size()):
             return fingerprint
-    return take_in_python(sources, index, gradient, rowwise)
+    return _take_in_python(sources, index, gradient)
 
 
-def take_in_python(sources: Sources, index: int, gradient: Tensor, rowwise: bool) -> object:
+def matches(sources: Sources, index: int, gradient: Tensor | None, expected: object) -> bool:
+    """For the parameters that `scan` leaves to Python. With no gradient, that part is ignored."""
+    if not isinstance(expected, tuple):
+        return False
+    taken = _take_in_python(sources, index, gradient)
+    return taken == expected[: len(taken)]
+
+
+def _take_in_python(sources: Sources, index: int, gradient: Tensor | None) -> tuple[object, ...]:
     param = sources.params[index]
     state = sources.state.get(param) or {}
     held = (param, sources.outputs and sources.outputs[index], *map(state.get, sources.keys))
-    if rowwise:
+    if gradient is None:
         return (*map(_place, held),)
     is_usable = not layout.has_own_memory(gradient) or layout.is_backed(gradient)
     return (*map(_place, held), _layout(gradient), is_usable, gradient._is_zerotensor())

@@ -32,8 +32,10 @@ class GroupCache:
         self._packed_rates = self.packed["lr"]
         self.tensor_rates: dict[int, Tensor] = {}
         self.members: list[list[Tensor]] = [[]] * count
-        self.outlines: list[object] = [None] * count  # the settings that decide a slot's make-up
-        self._copies: list[Group | None] = [None] * count  # None: read it at every step
+        self.outlines: list[object] = [None] * count  # the settings that a slot is built from
+        # Edits show against these. A group with a list or a tensor among its options, which could
+        # be edited in place, has no copy, and so is read at every step.
+        self._copies: list[Group | None] = [None] * count
 
     def refresh(self, groups: list[Group], read: Callable[[Group], Settings]) -> None:
         if len(groups) != len(self._copies):
@@ -56,13 +58,11 @@ class GroupCache:
             self._copies[number] = dict(group)
 
     def _only_lr_differs(self, number: int, group: Group, copy: Group) -> bool:
-        """As after a scheduler's step. Not every reader takes the rate from the group."""
-        if type(group.get("lr")) is not float or self.settings[number].lr is not copy.get("lr"):
+        """True after a scheduler's step, when the new rate is all that needs to be checked."""
+        uses_lr = self.settings[number].lr is copy.get("lr")  # a survey, for one, ignores it
+        if not uses_lr or type(group.get("lr")) is not float or group.keys() != copy.keys():
             return False
-        if group.keys() != copy.keys():
-            return False
-        differing = [key for key, value in group.items() if value is not copy[key]]
-        return all(key == "lr" or key in _MEMBER_KEYS for key in differing)
+        return all(group[key] is copy[key] or key == "lr" or key in _MEMBER_KEYS for key in group)
 
     def _store(self, number: int, settings: Settings) -> None:
         outline = (

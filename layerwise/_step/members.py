@@ -113,7 +113,10 @@ class Roll:
         self._known |= _identities(members_of(groups))
 
     def refuse_flat_pieces(self, groups: Sequence[Group], adapts: Callable[[Group], bool]) -> None:
-        """Copies of the same shape, such as master weights, are fine. So is a resized layer."""
+        """Raises if layers have left the groups, and only new vectors have come in their place.
+
+        Copies of the same shape, such as master weights, are fine. So is a resized layer.
+        """
         present = _identities(members_of(groups))
         if not (new := present - self._known):
             return
@@ -121,15 +124,17 @@ class Roll:
         gained = Counter(shape for _, shape in new)
         missing, extra = lost - gained, gained - lost
         merged = any(len(shape) > 1 for shape in missing) or missing.total() > extra.total()
-        if merged and all(len(shape) <= 1 for shape in extra):
-            for param in members_of(list(filter(adapts, groups))):
-                if param.ndim == 1 and _identities([param]) <= new:
-                    raise ValueError(
-                        f"{label(groups, param)} is a flat piece that has taken the place of this "
-                        f"optimizer's parameters, as under DeepSpeed's ZeRO, {SHARD_INSTEAD}"
-                    )
-        else:  # flat pieces that are not adapted may be followed by others that are
+        if not merged or any(len(shape) > 1 for shape in extra):
             self._known = present
+            return
+        # Pieces that pass, since no ratio is taken of them, stay unknown: adapted ones may follow.
+        for param in members_of(list(filter(adapts, groups))):
+            if param.ndim == 1 and _identities([param]) <= new:
+                raise ValueError(
+                    f"{label(groups, param)} is a flat piece that has taken the place of this "
+                    f"optimizer's parameters, as under DeepSpeed's ZeRO, {SHARD_INSTEAD}. If it is "
+                    "simply a new parameter, add it with add_param_group"
+                )
 
     def advise(self, group: Group) -> None:
         """Warns, once for each option, of an adapted group that probably needs it."""

@@ -26,8 +26,8 @@ class Entry(NamedTuple):
     """An admitted parameter."""
 
     slot: Slot
-    home: tuple[Backend, torch.device, bool]  # those with the same one share an executor
-    outline: object  # of its group, when it was admitted
+    home: tuple[Backend, torch.device, bool]  # (backend, device, rowwise): one executor for each
+    outline: object  # its group's, from GroupCache.outlines, when it was admitted
     claimed: set[int]  # the addresses of its state
 
 
@@ -38,7 +38,7 @@ class LayerTable:
         self.rule, self._backend, self._captured = rule, backend, captured
         self.groups = GroupCache(rule)
         self.params: list[Tensor] = []
-        self.buffers: State = {}  # for work that brings no state
+        self.buffers: State = {}  # stands in for the optimizer's state, if the work has none
         self.executors: list[Executor] = []
         self.axes: list[sharding.Axis] = []
         self.is_sharded = self.is_flattened = False
@@ -118,28 +118,30 @@ class LayerTable:
 
     def _changed(
         self, work: Work, sources: Sources, gradients: list[Tensor | None], unmatched: list[int]
-    ) -> dict[int, Tensor]:
-        """The gradients of those that have really changed, of all that the scan left to Python."""
+    ) -> dict[int, Tensor | None]:
+        """Compares those that the scan left to Python. Returns the gradients of the changed."""
         changed = {}
         for index in unmatched:
-            gradient, expected = gradients[index], self._fingerprints[index]
-            assert gradient is not None
+            gradient, param = gradients[index], self.params[index]
             settings = self.groups.settings[self.group_numbers[index]]
-            if not isinstance(expected, tuple) or expected != fingerprint.take_in_python(
-                sources, index, gradient, settings.rowwise
-            ):
+            compared = None if settings.rowwise else gradient  # its size differs at every step
+            if not fingerprint.matches(sources, index, compared, self._fingerprints[index]):
                 changed[index] = gradient
-            elif settings.rowwise:
-                with naming(work.groups, self.params[index]):
-                    checks.check_gradient(gradient, self.params[index], self.rule, settings)
-            self._addresses[index] = gradient.data_ptr() if layout.has_own_memory(gradient) else 0
+            elif settings.rowwise and gradient is not None:
+                with naming(work.groups, param):
+                    checks.check_gradient(gradient, param, self.rule, settings)
+            if gradient is not None:
+                has_address = layout.has_own_memory(gradient)
+                self._addresses[index] = gradient.data_ptr() if has_address else 0
         return changed
 
-    def _repair(self, work: Work, sources: Sources, changed: dict[int, Tensor]) -> None:
+    def _repair(self, work: Work, sources: Sources, changed: dict[int, Tensor | None]) -> None:
+        """A changed parameter with no gradient only loses its slot, which frees what that held."""
         entries = [None if i in changed else entry for i, entry in enumerate(self._entries)]
+        admitted = {index: gradient for index, gradient in changed.items() if gradient is not None}
         claimed = set().union(*(entry.claimed for entry in entries if entry is not None))
         adopted: dict[int, ParamState] = {}
-        for index, gradient in changed.items():
+        for index, gradient in admitted.items():
             with naming(work.groups, self.params[index]):
                 entries[index], adopted[index] = self._admit(sources, index, gradient, claimed)
         executors = self._executors_for(entries)
@@ -150,18 +152,20 @@ class LayerTable:
 
         # Nothing can fail from here on. If an interrupt comes, the next step repairs these again.
         self._is_built = False
-        for index, buffers in adopted.items():
+        for index in changed:
             self._fingerprints[index] = None
-            if buffers:
+            if buffers := adopted.get(index):
                 state = sources.state.setdefault(self.params[index], {})
                 state.update(buffers)
                 if REMAINDER_KEY not in buffers:  # left over, if the weight is no longer 16-bit
                     state.pop(REMAINDER_KEY, None)
         self.retire()
         self._entries, self.executors, self.axes, self._is_built = entries, executors, axes, True
-        for index, gradient in changed.items():
+        for index, gradient in admitted.items():
             rowwise = self.groups.settings[self.group_numbers[index]].rowwise
-            self._fingerprints[index] = fingerprint.take(sources, index, gradient, rowwise)
+            self._fingerprints[index] = fingerprint.take(
+                sources, index, None if rowwise else gradient
+            )
 
     def _admit(
         self, sources: Sources, index: int, gradient: Tensor, claimed: set[int]
