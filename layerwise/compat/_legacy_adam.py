@@ -14,6 +14,7 @@ from .._interop.callers import is_dummy_step
 from .._options import Group, StepOptions
 from .._rules.adam import ADAM, adam_settings
 from .._rules.settings import Controls, Decay, EpsPlacement, Settings
+from .._rules.trust import is_rowwise
 from .._step.optimizer import evaluate
 from .._step.work import Work, part_of
 from ._base import DropIn
@@ -130,6 +131,8 @@ class LegacyFusedAdam(DropIn):
         """Each group is stepped apart, since each has its own clip."""
         group = part_of(self.param_groups[number], number, slice(None))
         if outputs is not None:
+            if is_rowwise(group):
+                raise ValueError("a rowwise group cannot write output_params: leave one out")
             gradients = gradients or [param.grad for param in group["params"]]
             if any(o is None and g is not None for o, g in zip(outputs, gradients, strict=True)):
                 raise ValueError("output_params needs a tensor for each parameter with a gradient")

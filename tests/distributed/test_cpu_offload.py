@@ -4,6 +4,7 @@ A pointer from the wrong device ends the process, so these run on a rank of thei
 """
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -121,17 +122,23 @@ def test_offloaded_layers_are_monitored(option):
 
 
 @on_ranks(1)
-def test_offloaded_parameters_are_refused_in_backward_or_step_there():
+def test_a_step_in_backward_waits_for_the_offloaded_gradient():
     """Up to torch 2.11 the hook fires before the gradient has reached the CPU."""
-    pair, refusal = Pair(CASES["lamb"]), None
-    try:
-        step_in_backward(pair.optimizer)
-    except ValueError as error:
-        refusal = str(error)
-    if refusal:
-        assert "offload" in refusal.lower()
-        return
+    pair = Pair(CASES["lamb"])
+    step_in_backward(pair.optimizer)
     give_gradients(pair.twins)
-    torch.autograd.backward(pair.params, [offloaded(twin.grad) for twin in pair.twins])
+
+    def finish_the_copies():
+        for param, twin in zip(pair.params, pair.twins, strict=True):
+            if param.grad is not None:
+                shard(param.grad).copy_(twin.grad)
+
+    in_flight = [offloaded(torch.full_like(twin, torch.nan)) for twin in pair.twins]
+    stream = mock.Mock(synchronize=finish_the_copies)
+    with (
+        mock.patch.object(torch.accelerator, "is_available", return_value=True),
+        mock.patch.object(torch.accelerator, "current_stream", return_value=stream),
+    ):
+        torch.autograd.backward(pair.params, in_flight)
     pair.twin.step()
     pair.check()

@@ -8,6 +8,7 @@ import torch
 
 from layerwise import LAMB, LARC, LARS, AdamW, LossScaler, NormMonitor
 from layerwise._step import checks
+from layerwise.compat.apex import LegacyFusedAdam
 from tests.support import oracle
 from tests.support.cases import (
     FUSED_CASES,
@@ -206,3 +207,77 @@ def test_bad_input():
         LAMB([{"params": [vector], "rowwise": True}]).step()
     with pytest.raises(ValueError, match="ratio for each row"):
         LARC(torch.optim.RMSprop([{"params": [table], "rowwise": True}])).step()
+
+
+# For each index in turn, how often it is repeated. The kernels sum the sorted entries in aligned
+# segments of 64. The table has 6 rows.
+REPEATS = {
+    "aligned": {0: 64, 1: 256, 4: 1024},
+    "unaligned": {0: 1, 1: 127, 2: 63, 3: 700, 5: 66},
+    "one-row": {3: 3001},
+    "outside": {-1: 130, 2: 300, 5: 64, 6: 200, 1 << 40: 70},
+}
+
+
+def frequent_gradients(repeats, table):
+    """In shuffled order, with and without the entries that lie outside the table."""
+    rows = torch.tensor([*repeats]).repeat_interleave(torch.tensor([*repeats.values()]))
+    rows = rows[torch.randperm(len(rows))]
+    values = torch.randn(len(rows), table.shape[1]) + 0.5
+    inside = (rows >= 0) & (rows < len(table))
+    return sparse(rows.tolist(), values, table), sparse(
+        rows[inside].tolist(), values[inside], table
+    )
+
+
+@pytest.fixture
+def _unchecked_indices(monkeypatch):
+    monkeypatch.setattr(checks, "_check_rows", lambda gradient: None)  # as on a GPU
+
+
+@pytest.mark.parametrize("repeats", REPEATS.values(), ids=REPEATS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("name", "max_grad_norm"), [("lars", None), ("lamb", 5.0)])
+@pytest.mark.usefixtures("_unchecked_indices")
+def test_a_very_frequent_index(repeats, dtype, name, max_grad_norm, backend):
+    (table,) = make_params([(6, 131)], backend.device, dtype)  # a warp covers 128 columns at once
+    _, optimizer = table_optimizer(CASES[name], backend, table=table, max_grad_norm=max_grad_norm)
+    follower = oracle.Oracle(by_row(CASES[name].rule), optimizer, max_grad_norm)
+    for _ in range(2):
+        gradient, table.grad = frequent_gradients(repeats, table)
+        follow_step(follower, [table])
+        table.grad = gradient
+        optimizer.step()
+    follower.check(full_value(optimizer))
+    # A trust ratio hides the size of a sum, but Adam's moment shows it.
+    for row in follower.states[table]["touched"] if name == "lamb" else ():
+        moment = oracle.as_array(optimizer.state[table]["exp_avg"][row])
+        np.testing.assert_allclose(moment, follower.states[table][row]["m"], rtol=2e-5)
+
+
+@pytest.mark.parametrize("repeats", REPEATS.values(), ids=REPEATS)
+@pytest.mark.usefixtures("_unchecked_indices")
+def test_frequent_indices_give_the_same_bits_in_any_order_of_work(repeats, fused):
+    """The emulator takes a new order at each launch."""
+    (start,) = make_params([(6, 131)], fused.device)
+    gradient, _ = frequent_gradients(repeats, start)
+    threads_before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            (table,) = clone_params([start])
+            _, optimizer = table_optimizer(CASES["lamb"], fused, table=table, max_grad_norm=1.0)
+            table.grad = gradient
+            optimizer.step()
+            results.append((table, optimizer.state[table]))
+    finally:
+        torch.set_num_threads(threads_before)
+    assert_identical(results[1:], results[:-1])
+
+
+def test_output_params_are_refused_and_not_left_stale():
+    (table,) = make_params([(4, 3)])
+    table.grad = random_gradient(table, [0])
+    optimizer = LegacyFusedAdam([{"params": [table], "rowwise": True}])
+    with pytest.raises(ValueError, match="cannot write output_params"):
+        optimizer.step(output_params=[torch.zeros(4, 3)])

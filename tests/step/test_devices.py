@@ -8,7 +8,9 @@ import contextlib
 import pytest
 import torch
 
-from layerwise import LossScaler, NormMonitor, step_in_backward
+from layerwise import LAMB, LossScaler, NormMonitor, step_in_backward
+from layerwise._backends import abi
+from layerwise.compat.apex import LegacyFusedAdam
 from tests.support.cases import (
     assert_identical,
     every_case,
@@ -149,3 +151,41 @@ def test_a_rate_on_the_cpu_serves_parameters_elsewhere(case):
     train(optimizer)
     assert optimizer.param_groups[0]["lr"] is rate
     assert [optimizer.state[param]["step"].is_meta for param in params] == [True] * 3
+
+
+@pytest.mark.parametrize("name", ["grads", "output_params", "scale"])
+@pytest.mark.parametrize("earlier_steps", [0, 1])
+def test_an_argument_on_another_device_never_reaches_a_kernel(name, earlier_steps, fused):
+    (param,) = make_params([(7, 5)], fused.device)
+    optimizer = LegacyFusedAdam([param])
+    given = {
+        "grads": [torch.randn_like(param)],
+        "output_params": [torch.empty_like(param)],
+        "scale": param.new_ones(()),
+    }
+    for _ in range(earlier_steps):
+        optimizer.step(**given)
+    before = param.detach().clone()
+    given[name] = given[name].to("meta") if name == "scale" else [given[name][0].to("meta")]
+    with pytest.raises((ValueError, RuntimeError), match=r"meta|output_params on"):
+        optimizer.step(**given)
+    assert_identical(param.detach(), before)
+
+
+@pytest.mark.parametrize("name", ["grad_scale", "found_inf"])
+@pytest.mark.parametrize("rowwise", [False, True])
+def test_a_grad_scalers_tensor_on_another_device_never_reaches_a_kernel(name, rowwise, fused):
+    params = make_params([(7, 5)], fused.device)
+    optimizer = LAMB([{"params": params, "rowwise": rowwise}], fused_unscale=True, backend="fused")
+    before = params[0].detach().clone()
+    optimizer.grad_scale, optimizer.found_inf = params[0].new_ones(()), params[0].new_zeros(())
+    setattr(optimizer, name, getattr(optimizer, name).to("meta"))
+    give_gradients(params)
+    with pytest.raises(RuntimeError, match="meta"):
+        optimizer.step()
+    assert_identical(params[0].detach(), before)
+
+
+def test_a_kernels_record_refuses_an_address_on_another_device():
+    with pytest.raises(RuntimeError, match="on cpu cannot be given a tensor on meta"):
+        abi.address(torch.ones(1, device="meta"), torch.device("cpu"))
