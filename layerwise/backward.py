@@ -16,12 +16,13 @@ from ._interop.callers import is_in_nested_backward
 from ._interop.proxies import behind_proxy
 from ._interop.torch_hooks import mark_stepped
 from ._options import Group
+from ._scaling.loss_scale import loss_scale_of
 from ._step import sharding
 from ._step.members import has_values
 from ._step.optimizer import PartStep, part_step_of, refuse_wrapped, stepper_of
 from ._step.stepper import Stepper
 from ._step.work import members_of, part_of
-from .scaler import InBackward, LossScaler
+from .scaler import LossScaler
 
 
 def step_in_backward(optimizer: Optimizer, *, scaler: LossScaler | None = None) -> BackwardHandle:
@@ -84,7 +85,7 @@ class _Hooks:
         self, optimizer: Optimizer, stepper: Stepper, step: PartStep, scaler: LossScaler | None
     ) -> None:
         self._optimizer, self._stepper, self._step_part = optimizer, stepper, step
-        self._scaler = None if scaler is None else InBackward(scaler)
+        self._scale = loss_scale_of(scaler)
         self._handles: dict[Tensor, RemovableHandle] = {}
         self._places: dict[Tensor, tuple[int, int]] = {}  # group, and position in it
         self._accumulating: dict[Tensor, None] = {}  # an ordered set
@@ -96,7 +97,7 @@ class _Hooks:
 
     @property
     def loss_scale(self) -> Tensor | None:
-        return None if self._scaler is None else self._scaler.loss_scale
+        return None if self._scale is None else self._scale.value
 
     def hook(self, groups: Sequence[Group], first_number: int) -> None:
         places = {
@@ -151,8 +152,9 @@ class _Hooks:
         _refuse_unreduced(param)
         _wait_for_offload(param)
         self._step_part(group, id(param), self._stepper.begin())
-        if self._scaler is not None:
-            self._scaler.report(self._stepper.outcomes[0].skipped())
+        if self._scale is not None:
+            self._scale.report_overflow(self._stepper.outcomes[0].skipped())
+            self._scale.report_gradients([param], self._stepper.options.process_group)
         mark_stepped(self._optimizer)
         param.grad = None
 

@@ -18,10 +18,10 @@ from .._options import Group
 from .._rules.precision import REMAINDER_DTYPES, join_weight
 from .._rules.rule import REMAINDER_KEY
 from .._rules.settings import Controls
+from .._scaling.limits import MAX_SCALE, MIN_SCALE, PATIENCE, warn_of_stuck_scale
 from .._step.stepper import Stepper
 from .._step.update_meter import copy_each
 from .._step.work import survey_of
-from ..scaler import MAX_SCALE, MIN_SCALE, PATIENCE, warn_of_stuck_scale
 
 
 @dataclass

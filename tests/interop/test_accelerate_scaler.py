@@ -37,3 +37,22 @@ def test_only_grad_scaler_tells_accelerate_of_a_skipped_step(accelerator, ours):
     assert optimizer.step_was_skipped is not ours
     assert scheduler.get_last_lr() == [0.5 if ours else 1.0]
     assert "deepspeed.runtime" not in sys.modules
+
+
+def test_the_statistics_are_learned_saved_and_loaded(accelerator, tmp_path):
+    accelerator.scaler = scaler = LossScaler("cpu", 1.0, policy="statistics")
+    model = torch.nn.Linear(2, 1)
+    model, optimizer = accelerator.prepare(model, LAMB(model.parameters()))
+
+    def step():
+        accelerator.backward(model(torch.full((2,), 8.0)).sum())
+        optimizer.step()
+        optimizer.zero_grad()
+        return scaler.state_dict()
+
+    first = step()
+    assert (first["scale"], first["statistics"]["mean"]) == (2**7, 3)
+    accelerator.save_state(tmp_path)
+    assert step() != first
+    accelerator.load_state(tmp_path)
+    assert scaler.state_dict() == first
