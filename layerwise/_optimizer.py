@@ -1,4 +1,4 @@
-"""The base of the optimizers that are one rule, and a way of reading its settings from a group."""
+"""The base of LARS, LAMB and AdamW: optimizers that apply one rule to all their groups."""
 
 from abc import abstractmethod
 from collections.abc import Hashable
@@ -21,7 +21,7 @@ from ._step.work import Work
 class RuleOptimizer(SteppedOptimizer):
     _rule: ClassVar[Rule]
     _algorithm: ClassVar[str]  # recorded in checkpoints
-    _is_plain_rule: ClassVar[bool]  # LARC may add its ratio to the rule; not inherited
+    _is_plain_rule: ClassVar[bool]  # LARC may fuse with this very class, not with a subclass
 
     def __init__(self, params: ParamsT, defaults: Group, step_options: StepOptions) -> None:
         self._start(step_options)

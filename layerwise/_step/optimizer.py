@@ -20,14 +20,14 @@ from .stepper import Stepper
 
 Loss = TypeVar("Loss")
 Closure = Callable[[], Any]
-PartStep = Callable[[Group, Hashable, Controls], None]  # steps part of a group, on a table's key
+PartStep = Callable[[Group, Hashable, Controls], None]  # (part of a group, table key, controls)
 
 # For each live LARC, the `defaults` of the optimizers that it wraps.
 WRAPPED: WeakKeyDictionary[Optimizer, list[Group]] = WeakKeyDictionary()
 
 
 class SteppedOptimizer(Optimizer, ABC):
-    _takes_controls: ClassVar[bool] = True  # a loss scaler's and a monitor's, through its stepper
+    _takes_controls: ClassVar[bool] = True  # a loss scaler and a monitor may use its stepper
     _gives_advice: ClassVar[bool] = True
 
     def _start(self, step_options: StepOptions) -> None:

@@ -28,7 +28,10 @@ def update_work(
     trusts: Sequence[Trust | None],
     split_of: Callable[[Group], int | str] = lambda _: 1,
 ) -> Work:
-    """The weights that may step, in the groups that have a `Trust`, with the options as of now."""
+    """Work on the trainable weights of the groups that have a `Trust`, with the present options.
+
+    A table passes over a parameter with no gradient, so each weight is passed as its own gradient.
+    """
     frozen, weights = [], list[Tensor | None]()
     for group, trust in zip(groups, trusts, strict=True):
         settings = Settings(learning_rate_of(group), trust=trust or Trust(), split=split_of(group))
@@ -43,7 +46,7 @@ def update_work(
 
 
 class Snapshot:
-    """Making one also raises whatever `rescale` would raise after the weights have changed."""
+    """A copy of the weights. Bad input is refused as it is taken, before any weight has moved."""
 
     def __init__(self, stepper: Stepper, work: Work) -> None:
         self._stepper, self.work = stepper, work

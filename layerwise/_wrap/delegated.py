@@ -31,7 +31,8 @@ _NO_DECAY = float("0")  # an object of its own, so that an edit to 0 can be told
 
 def is_familiar(optimizer: Optimizer) -> bool:
     """Whether it is torch's or ours, and so is known to call its closure before all else."""
-    return type(optimizer).__module__.startswith(("torch.optim.", "layerwise."))
+    module = type(optimizer).__module__  # Muon and Adafactor claim the package itself
+    return module == "torch.optim" or module.startswith(("torch.optim.", "layerwise."))
 
 
 class Delegated(Strategy):
@@ -132,7 +133,7 @@ class _Step:
             self._take_snapshot()
         if task.is_part:
             self._for_step.set(optimizer, "param_groups", task.groups)
-        for table in filter(vars(optimizer).get, HOOK_TABLES):  # they run around all of this
+        for table in filter(vars(optimizer).get, HOOK_TABLES):  # LARC runs these hooks itself
             self._for_step.set(optimizer, table, OrderedDict())
         if inner := stepper_of(optimizer):  # the gradients reach it unscaled, checked and clipped
             own = StepOptions(backend=task.stepper.options.backend)
@@ -168,7 +169,7 @@ class _Step:
         self._snapshot = Snapshot(self._task.stepper, work)
 
     def _evaluate(self, closure: Closure) -> Any:
-        """The closure sees the real gradients and decays, and its own edits are not a step."""
+        """Runs it on the real gradients and decays. Its edits to the weights are not limited."""
         self._for_gradients.undo()
         self._evaluations += 1
         versions = _versions(self._update_work)
@@ -211,7 +212,7 @@ class _Step:
             work = work._replace(rule=SURVEY, read_only=True)
             outcome = stepper.record(stepper.survey(work, controls))
         if controls.may_skip and outcome.skipped():
-            # Later on, a line search must see an overflow in order to back away from it.
+            # Only the first evaluation skips the step: a line search backs away from later ones.
             if is_first:
                 raise _Skip
         elif rescales:
