@@ -25,6 +25,12 @@ def weight_floor_of(group: Group) -> float:
 
 
 def split_of(group: Group) -> int | str:
+    """A group that is not adapted has no ratios, so its tensors stay whole."""
+    split = _checked_split(group)
+    return split if is_adapted(group) else 1
+
+
+def _checked_split(group: Group) -> int | str:
     split = group.get("split")
     if split is None:
         return 1
