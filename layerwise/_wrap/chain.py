@@ -94,13 +94,16 @@ class Chain:
 
     def split(self, joint: StateDict) -> Iterator[StateDict]:
         check_fit(self.param_groups, joint, None)
+        # A distributed checkpoint names the parameters, and "0.weight" looks like a prefixed key.
+        params = set(members_of(joint["param_groups"]))
+        other_state = {key: value for key, value in joint["state"].items() if key not in params}
         for place, groups in enumerate(self._shares(joint["param_groups"])):
             renumbered = dict(zip(members_of(groups), count()))
             state = {
                 new: joint["state"][old] for old, new in renumbered.items() if old in joint["state"]
             }
             yield {
-                "state": state | _with_prefix(joint["state"], f"{place}."),
+                "state": state | _with_prefix(other_state, f"{place}."),
                 "param_groups": [
                     g | {"params": [*map(renumbered.get, g["params"])]} for g in groups
                 ],
