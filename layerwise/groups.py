@@ -55,11 +55,12 @@ def param_groups(
     return groups
 
 
-def _matching(model: nn.Module, exclude: Iterable[str]) -> set[int]:
+def _matching(model: nn.Module, exclude: Any) -> set[int]:
     """The ids of the parameters that match under any of their names, as a tied one has several."""
-    patterns = [exclude] if isinstance(exclude, str) else list(exclude)
+    is_several = isinstance(exclude, Iterable) and not isinstance(exclude, str)
+    patterns = list(exclude) if is_several else [exclude]
     if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(f"exclude must hold names or patterns, not {patterns!r}")
+        raise TypeError(f"exclude must hold names or patterns, not {exclude!r}")
     found = {
         id(param)
         for name, param in model.named_parameters(remove_duplicate=False)

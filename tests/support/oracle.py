@@ -11,10 +11,14 @@ def norm(x):
     return float(np.sqrt(np.sum(np.square(x))))
 
 
-def trust_ratio(w, measured, denominator, lr, coefficient, eps, clip):
-    if norm(w) == 0 or norm(measured) == 0:
+def floored_norm(w, o):
+    return max(norm(w), (o.get("weight_floor") or 0) * np.sqrt(np.size(w)))
+
+
+def trust_ratio(weight_norm, measured, denominator, lr, coefficient, eps, clip):
+    if weight_norm == 0 or norm(measured) == 0:
         return 1.0
-    local = coefficient * norm(w) / (denominator + eps)
+    local = coefficient * weight_norm / (denominator + eps)
     if not clip:
         return local
     return min(local / lr, 1.0) if lr else 1.0
@@ -66,8 +70,8 @@ def lamb(w, g, state, o):
     m, v, c1, c2 = moments(g, state, o)
     u = m / c1 / (np.sqrt(v / c2) + o["eps"]) + o["weight_decay"] * w
     ratio = 1.0
-    if o["adapt"] and norm(w) and norm(u):
-        ratio = np.clip(norm(w) / norm(u), *(o.get("trust_bounds") or (0, np.inf)))
+    if o["adapt"] and floored_norm(w, o) and norm(u):
+        ratio = np.clip(floored_norm(w, o) / norm(u), *(o.get("trust_bounds") or (0, np.inf)))
     return w - o["lr"] * ratio * u, ratio
 
 
@@ -78,7 +82,7 @@ def lars(w, g, state, o):
     else:
         measured, denominator = g, norm(g) + o["weight_decay"] * norm(w)
     settings = (o["lr"], o["trust_coefficient"], o["eps"], o["clip"])
-    ratio = trust_ratio(w, measured, denominator, *settings) if o["adapt"] else 1.0
+    ratio = trust_ratio(floored_norm(w, o), measured, denominator, *settings) if o["adapt"] else 1.0
     if o["lr_in_momentum"]:
         return w - momentum(o["lr"] * ratio * decayed, state, o), ratio
     return w - o["lr"] * momentum(ratio * decayed, state, o), ratio
@@ -89,14 +93,14 @@ def larc(inner):
         if not o["adapt"]:
             return inner(w, g, state, o)
         settings = (o["lr"], o["larc_trust_coefficient"], o["larc_eps"], o["larc_clip"])
-        measure = o["larc_measure"]
+        measure, weight_norm = o["larc_measure"], floored_norm(w, o)
         if measure == "gradient" or (measure == "auto" and inner is sgd):
-            ratio = trust_ratio(w, g, norm(g) + o["weight_decay"] * norm(w), *settings)
-            if norm(w) and norm(g):
+            ratio = trust_ratio(weight_norm, g, norm(g) + o["weight_decay"] * norm(w), *settings)
+            if weight_norm and norm(g):
                 g = ratio * (g + o["weight_decay"] * w)
             return inner(w, g, state, {**o, "weight_decay": 0})[0], ratio
         change = inner(w, g, state, o)[0] - w
-        ratio = trust_ratio(w, change, norm(change) / (o["lr"] or 1), *settings)
+        ratio = trust_ratio(weight_norm, change, norm(change) / (o["lr"] or 1), *settings)
         return w + ratio * change, ratio
 
     return rule
