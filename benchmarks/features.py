@@ -52,6 +52,7 @@ def scaler(args: Namespace) -> Iterator[Row]:
     actions = {
         "no scaler": layerwise.LAMB(params, **ADAM, **FUSED).step,
         "LossScaler": scaled_step(layerwise.LossScaler(1024.0)),
+        "LossScaler, statistics": scaled_step(layerwise.LossScaler(1024.0, policy="statistics")),
         "GradScaler": scaled_step(grad_scaler()),
         "GradScaler, fused_unscale": scaled_step(grad_scaler(), fused_unscale=True),
     }
@@ -61,23 +62,32 @@ def scaler(args: Namespace) -> Iterator[Row]:
 
 
 def monitor(args: Namespace) -> Iterator[Row]:
-    """Steps on ResNet-50 with a NormMonitor that writes JSON Lines."""
+    """Steps on ResNet-50 with a NormMonitor that keeps peaks and writes JSON Lines."""
     params = make_params(args.sizes.model("resnet50"), args.device)
+    # A median of single steps would leave out the few that fold the peaks or take a sample. So
+    # each timing is of a whole period, and there are fewer of them.
+    period, rounds = args.sizes(100), max(args.rounds // 10, 3)
     with tempfile.TemporaryDirectory() as folder:
         for name in ("layerwise LARC(AdamW)", "layerwise LARS"):
-            optimizers = {
-                case: OURS[name].make(params) for case in ("none", "unsampled", "every=1")
+            optimizers = [OURS[name].make(params) for _ in range(3)]
+            actions = {
+                case: partial(_repeat, optimizer.step, period)
+                for case, optimizer in zip(
+                    ("none", "every=100", "every=1"), optimizers, strict=True
+                )
             }
             with (
-                layerwise.NormMonitor(optimizers["unsampled"], Path(folder, "a"), every=10**9),
-                layerwise.NormMonitor(optimizers["every=1"], Path(folder, "b"), every=1),
+                layerwise.NormMonitor(optimizers[1], Path(folder, "a"), every=period),
+                layerwise.NormMonitor(optimizers[2], Path(folder, "b"), every=1),
             ):
-                steps = {case: optimizer.step for case, optimizer in optimizers.items()}
-                rows = list(against_first(steps, args.device, args.rounds))
-            # A median would leave out the one step in a hundred that costs anything.
-            average = {key: 0.99 * rows[1][key] + 0.01 * rows[2][key] for key in ("ms", "ratio")}
-            for row in (*rows, {"case": "every=100, derived", **average}):
-                yield {"optimizer": name, **row}
+                for row in against_first(actions, args.device, rounds):
+                    per_step = {key: row[key] / period for key in row if key.endswith("ms")}
+                    yield {"optimizer": name, **row, **per_step}
+
+
+def _repeat(action: measure.Action, count: int) -> None:
+    for _ in range(count):
+        action()
 
 
 def rowwise(args: Namespace) -> Iterator[Row]:

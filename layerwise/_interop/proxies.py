@@ -1,11 +1,24 @@
 """The wrappers that frameworks put around an optimizer."""
 
+import traceback
 from typing import Any
 
 
 def is_named(value: object, *class_names: str) -> bool:
     """An isinstance for the classes of libraries that we do not import."""
     return any(cls.__name__ in class_names for cls in type(value).__mro__)
+
+
+def calling_instance(module_part: str, *class_names: str) -> Any:
+    """The nearest object of such a class whose method is among the callers, or None.
+
+    Only the locals of modules with `module_part` in their name are read: that keeps them alive.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        is_candidate = module_part in frame.f_globals.get("__name__", "")
+        if is_candidate and is_named(owner := frame.f_locals.get("self"), *class_names):
+            return owner
+    return None
 
 
 def behind_proxy(optimizer: Any) -> Any:

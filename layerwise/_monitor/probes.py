@@ -4,14 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .._interop.grad_scaler import left_by_grad_scaler
-from .._options import Group
 from .._rules.settings import Controls, Trust
 from .._step.members import has_values
+from .._step.optimizer import stepper_of
 from .._step.reading import Reading
 from .._step.stepper import Stepper
+from .._step.trace import Trace, trace_of
 from .._step.update_meter import Snapshot, update_work
 from .._step.work import members_of, survey_of
 
@@ -19,8 +21,11 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Probe(ABC):
-    def __init__(self, stepper: Stepper) -> None:
-        self.stepper = stepper
+    def __init__(self, optimizer: Optimizer, stepper: Stepper) -> None:
+        self.optimizer, self.stepper = optimizer, stepper
+
+    def attach(self) -> None:
+        self.stepper.monitors.add(self)
 
     @abstractmethod
     def arm(self, arguments: Arguments) -> Arguments:
@@ -30,14 +35,26 @@ class Probe(ABC):
     def read(self) -> list[Reading]: ...
 
     @abstractmethod
+    def traces(self) -> list[Trace]:
+        """Of the step that has just been taken, armed or not."""
+
+    @abstractmethod
     def disarm(self) -> None: ...
 
     def close(self) -> None:
         self.disarm()
         self.stepper.monitors.discard(self)
 
-    def read_idle(self, groups: list[Group], readings: list[Reading]) -> Reading | None:
+    def gradient_square(self) -> Tensor | None:
+        """The squared norm of this rank's gradients as they are now, if there are any."""
+        work = survey_of(self.optimizer.param_groups, "micro-batch")
+        outcome = self.stepper.survey(work, Controls(), across_ranks=False)
+        has_any = any(outcome.has_gradient(executor).any() for executor in outcome.executors)
+        return outcome.gradient_total.clone() if has_any else None
+
+    def read_idle(self, readings: list[Reading]) -> Reading | None:
         """The norms of the weights that had no gradient, and so were not read by the step."""
+        groups = self.optimizer.param_groups
         stepped = {key for each in readings if not each.of_update for key in each.param_ids}
         idle = [
             None if id(param) in stepped or not has_values(param) or param.is_meta else param
@@ -52,14 +69,13 @@ class Probe(ABC):
 class OwnProbe(Probe):
     """Our optimizers take the norms inside their kernels, when asked to."""
 
-    def __init__(self, stepper: Stepper) -> None:
+    def __init__(self, optimizer: Optimizer, stepper: Stepper) -> None:
         if stepper.backward_hooks is not None:
             raise ValueError(
                 "this optimizer steps in backward, and a NormMonitor samples step(), which then "
                 "has nothing left to do: remove() the handle first"
             )
-        super().__init__(stepper)
-        stepper.monitors.add(self)
+        super().__init__(optimizer, stepper)
 
     def arm(self, arguments: Arguments) -> Arguments:
         self.stepper.sampling.add(self)
@@ -67,6 +83,9 @@ class OwnProbe(Probe):
 
     def read(self) -> list[Reading]:
         return self.stepper.readings
+
+    def traces(self) -> list[Trace]:
+        return list(self.stepper.traces.values())
 
     def disarm(self) -> None:
         self.stepper.sampling.discard(self)
@@ -76,13 +95,13 @@ class StockProbe(Probe):
     """Any other optimizer is measured from outside, at the price of a copy of the weights."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        super().__init__(Stepper())
-        self._optimizer = optimizer
+        super().__init__(optimizer, Stepper())
+        self._traces: list[Trace] = []
         self._snapshot: Snapshot | None = None
         self._gradients: Reading | None = None
 
     def arm(self, arguments: Arguments) -> Arguments:
-        groups = self._optimizer.param_groups
+        groups = self.optimizer.param_groups
         # With a stepper of its own, the copy is freed after the sample.
         self._snapshot = Snapshot(Stepper(), update_work(None, groups, [Trust()] * len(groups)))
         args, kwargs = arguments
@@ -95,6 +114,10 @@ class StockProbe(Probe):
 
     def disarm(self) -> None:
         self._snapshot = self._gradients = None
+        self._traces = []
+
+    def traces(self) -> list[Trace]:
+        return self._traces
 
     def read(self) -> list[Reading]:
         assert self._snapshot is not None
@@ -111,8 +134,14 @@ class StockProbe(Probe):
     def _survey(self) -> Reading:
         """Only the first gradients of a step count: a line search makes more."""
         if self._gradients is None:
-            loss_scale, found_inf = left_by_grad_scaler(self._optimizer)
+            loss_scale, found_inf = left_by_grad_scaler(self.optimizer)
             controls = Controls(loss_scale=loss_scale, found_inf=found_inf, observe=True)
-            work = survey_of(self._optimizer.param_groups)
-            self._gradients = Reading(self.stepper.survey(work, controls))
+            work = survey_of(self.optimizer.param_groups)
+            outcome = self.stepper.survey(work, controls)
+            self._gradients, self._traces = Reading(outcome), [trace_of(outcome)]
         return self._gradients
+
+
+def probe_for(optimizer: Optimizer) -> Probe:
+    stepper = stepper_of(optimizer)
+    return OwnProbe(optimizer, stepper) if stepper else StockProbe(optimizer)

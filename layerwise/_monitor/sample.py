@@ -1,51 +1,54 @@
 """One sampled step, on its way from the device to a table."""
 
+from collections.abc import Iterator
 from itertools import compress
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
-from .._rules.settings import moved
 from .._step.reading import ROW, Reading
+from .names import Names, with_parts
+from .noise import MicroBatch
 from .table import Table
+from .transfer import Transfer
+
+
+class Share(NamedTuple):
+    """What was read of one optimizer."""
+
+    idle: Reading | None
+    readings: list[Reading]
+
+    @property
+    def everything(self) -> list[Reading]:
+        return [*([self.idle] if self.idle else []), *self.readings]
 
 
 class Sample:
-    """Starts the sample's one device-to-host copy, and does not wait for it."""
-
     def __init__(
-        self, step: int, names: dict[int, str], readings: list[Reading], idle: Reading | None
+        self, step: int, names: Names, shares: list[Share], micro_batch: MicroBatch | None
     ) -> None:
-        self.step, self._names, self._idle = step, names, idle
-        self._readings = [*([idle] if idle else []), *readings]
-        parts = [reading.packed for reading in self._readings]
-        packed = torch.cat([moved(p, parts[0].device) for p in parts]) if parts[1:] else parts[0]
-        self._arrival: torch.cuda.Event | None = None
-        self._host = packed.to("cpu", non_blocking=packed.is_cuda)  # into pinned memory
-        if packed.is_cuda:
-            self._arrival = torch.cuda.current_stream(packed.device).record_event()
+        self.step, self.micro_batch = step, micro_batch
+        self._names, self._shares = names, shares
+        parts = [reading.packed for share in shares for reading in share.everything]
+        self.transfer = Transfer([*parts, *(micro_batch.parts if micro_batch else ())])
 
-    def has_arrived(self) -> bool:
-        return self._arrival is None or self._arrival.query()
+    def read(self) -> tuple[Table, float]:
+        """Waits for the copy. The number is the micro-batch's squared gradient norm, or 0."""
+        arrays = iter(self.transfer.arrays())
+        table = Table.joined([self._table(share, arrays) for share in self._shares])
+        return table, self.micro_batch.square(list(arrays)) if self.micro_batch else 0.0
 
-    def table(self) -> Table:
-        """Waits for the copy."""
-        if self._arrival is not None:
-            self._arrival.synchronize()
-        packed, skipped = self._host.numpy().astype(np.float64), False
-        names: dict[Any, str] = dict(self._names)
-        for reading in self._readings:
-            parts: list[Any] = reading.keys[len(reading.param_ids) :]
-            names |= {part: f"{names[part[0]]}[{part[1]}]" for part in parts}
+    def _table(self, share: Share, arrays: Iterator[NDArray[np.float64]]) -> Table:
+        names = with_parts(self._names, (key for each in share.readings for key in each.keys))
         position = dict(zip(names, range(len(names)), strict=True))
         rows, measured = np.zeros(len(position), ROW), np.zeros(len(position), bool)
-        for reading in self._readings:
-            size = len(reading.packed)
-            found, was_skipped = reading.unpack(packed[:size])
-            packed = packed[size:]
+        skipped = False
+        for reading in share.everything:
+            found, was_skipped = reading.unpack(next(arrays))
             places = np.array([position[key] for key in reading.keys], np.intp)
-            if reading is self._idle:
+            if reading is share.idle:
                 rows["weight"][places], measured[places] = found["weight"], True
             elif reading.of_update:  # the ratio was applied to the gradient or to this, not both
                 earlier = rows[places]
@@ -55,4 +58,6 @@ class Sample:
                 rows[places] = np.where(earlier["has_gradient"], found, earlier)
             elif not skipped:  # once a survey has skipped the step, later runs measure nothing
                 rows[places], measured[places], skipped = found, True, was_skipped
+        if skipped:
+            rows["update"] = 0
         return Table(tuple(compress(names.values(), measured.tolist())), rows[measured], skipped)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -25,7 +26,7 @@ def as_callable(sink: Sink, writes: bool) -> Deliver:
     if not writes:
         return lambda step, metrics: None
     if isinstance(sink, str | os.PathLike):
-        return _JsonLines(Path(sink))
+        return JsonLines(Path(sink))
     if isinstance(sink, ScalarWriter):
         return lambda step, metrics: [sink.add_scalar(*item, step) for item in metrics.items()]
     if callable(sink):
@@ -36,24 +37,34 @@ def as_callable(sink: Sink, writes: bool) -> Deliver:
     )
 
 
-class _JsonLines:
+class JsonLines:
     """Opens the file for each sample, so that a killed run has lost nothing that was delivered."""
 
     def __init__(self, path: Path) -> None:
         self._path = path.expanduser().absolute()
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._end: float = math.inf  # the file's size after our last sample
         self._append("")  # a path that cannot be written is refused now, not hours into a run
 
     def __call__(self, step: int, metrics: dict[str, float]) -> None:
         values: Mapping[str, float | str] = metrics
         if not math.isfinite(sum(metrics.values())):
             values = {k: v if math.isfinite(v) else str(v) for k, v in metrics.items()}
-        self._append(json.dumps({"step": step, **values}, allow_nan=False) + "\n")
+        start, end = self._append(json.dumps({"step": step, **values}, allow_nan=False) + "\n")
+        is_shared, self._end = start > self._end, end
+        if is_shared:
+            warnings.warn(
+                f"something else is writing to {self._path}. The report takes two monitors on one "
+                "file for a run and its resume, and drops one: give one NormMonitor a list of the "
+                "optimizers, or give each a file of its own",
+                stacklevel=2,
+            )
 
-    def _append(self, text: str) -> None:
+    def _append(self, text: str) -> tuple[int, int]:
+        """Returns the file's size before and after."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)  # it may be removed during a run
         with self._path.open("a+b") as file:
-            if file.tell():
+            if start := file.tell():
                 file.seek(-1, os.SEEK_END)
                 if file.read(1) != b"\n":  # an earlier run was cut off mid-line
                     text = "\n" + text
-            file.write(text.encode())
+            return start, start + file.write(text.encode())

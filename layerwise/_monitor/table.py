@@ -20,12 +20,14 @@ class Table(NamedTuple):
 
     @classmethod
     def joined(cls, shares: Sequence[Table]) -> Table:
-        """From ranks that each hold some of the layers. Pipeline stages may use the same names."""
-        names: dict[str, None] = {}
-        for rank, share in enumerate(shares):
-            names |= {f"rank{rank}.{name}" if name in names else name: None for name in share.names}
+        """From optimizers or ranks that each hold some of the layers."""
+        names = tuple(name for share in shares for name in share.names)
         rows = np.concatenate([share.rows for share in shares], dtype=ROW)
-        return cls(tuple(names), rows, any(share.skipped for share in shares))
+        return cls(names, rows, any(share.skipped for share in shares))
+
+    def nonfinite_weights(self) -> list[str]:
+        is_bad = ~np.isfinite(self.rows["weight"]) & ~self.rows["is_part"]
+        return list(compress(self.names, is_bad.tolist()))
 
     def nonfinite(self) -> list[str]:
         finite = np.isfinite(self.rows["weight"] + self.rows["gradient"])
@@ -37,7 +39,7 @@ class Table(NamedTuple):
         norms = {
             "weight_norm": self.rows["weight"],
             "grad_norm": stepped["gradient"],
-            "update_norm": np.zeros(len(stepped)) if self.skipped else stepped["update"],
+            "update_norm": stepped["update"],
         }
         columns = {kind: values.tolist() for kind, values in norms.items()}
         summary = {}

@@ -17,6 +17,7 @@ ROW = np.dtype(
     + [(name, np.bool_) for name in ("adapted", "clips", "has_gradient", "is_split", "is_part")]
 )
 Rows = NDArray[np.void]
+Key = int | tuple[int, int]  # a parameter's id, or that and the position of one of its layers
 
 
 class Outcome(NamedTuple):
@@ -53,7 +54,8 @@ class Reading:
         self.param_ids = [id(table.params[index]) for index in indices[present].tolist()]
         self._counts = counts[present]
         split = [(self.param_ids[i], self._counts[i]) for i in np.flatnonzero(self._counts > 1)]
-        self.keys = [*self.param_ids, *((key, i) for key, count in split for i in range(count))]
+        self.keys: list[Key] = [*self.param_ids]
+        self.keys += [(key, i) for key, count in split for i in range(count)]
         self._is_present = present.repeat(counts)
         self._groups = np.array(table.group_numbers, np.intp)[indices].repeat(counts)
         self._trusts = [each.trust for each in settings]

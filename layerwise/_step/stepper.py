@@ -14,6 +14,7 @@ from .._rules.settings import Controls, Pass
 from .phases import run_in_phases
 from .reading import Outcome, Reading
 from .table import LayerTable
+from .trace import Trace, trace_of
 from .work import Work
 
 ALL_PASSES = tuple(Pass)
@@ -39,6 +40,7 @@ class Stepper:
         self.backward_hooks: BackwardHooks | None = None
         self.outcomes: list[Outcome] = []  # of the last step, which may have taken several runs
         self.readings: list[Reading] = []  # of those that were observed
+        self.traces: dict[LayerTable, Trace] = {}  # of all, if there is a monitor
         self._scaling: tuple[Tensor | None, Tensor | None] | None = None
         self._tables: dict[tuple[Hashable, Rule, str], LayerTable] = {}
         self._captured: list[Executor] = []  # kept for the CUDA graphs that replay them
@@ -54,7 +56,7 @@ class Stepper:
 
     def begin(self, loss_scale: Tensor | None = None, found_inf: Tensor | None = None) -> Controls:
         """Starts a step, and returns its controls. The arguments are a GradScaler's."""
-        self.outcomes, self.readings = [], []
+        self.outcomes, self.readings, self.traces = [], [], {}
         options, hooks = self.options, self.backward_hooks
         # A GradScaler has seen only this rank.
         skips = options.skip_nonfinite or not (found_inf is None or options.process_group is None)
@@ -85,6 +87,9 @@ class Stepper:
         self.outcomes.append(outcome)
         if outcome.controls.observe:
             self.readings.append(Reading(outcome))
+        # Only the first gradients of a step count: a line search makes more.
+        if self.monitors and outcome.table not in self.traces:
+            self.traces[outcome.table] = trace_of(outcome)
         return outcome
 
     def prepare(self, work: Work) -> LayerTable:
@@ -105,7 +110,7 @@ class Stepper:
         for place in [place for place in self._tables if key in (place[0], _EVERY_KEY)]:
             self._tables.pop(place).retire()
         if key is _EVERY_KEY:
-            self.outcomes, self.readings = [], []
+            self.outcomes, self.readings, self.traces = [], [], {}
 
     def _run(
         self, table: LayerTable, work: Work, controls: Controls, passes: Phase, process_group: Any

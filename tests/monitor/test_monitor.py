@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from tests.support.cases import (
     train,
 )
 from tests.support.logs import Log
+from tests.support.tensors import full_value
 
 STOCK = {
     "stock-adamw": Case(lambda p, backend: torch.optim.AdamW(p, lr=0.05), oracle.adamw),
@@ -31,7 +33,7 @@ WATCHED = {**CASES, **STOCK}
 every_watched = pytest.mark.parametrize("case", WATCHED.values(), ids=WATCHED)
 
 
-def step_and_recompute(follower, step, loss_scale=1.0):
+def step_and_recompute(follower, step, number, loss_scale=1.0):
     """Takes a step, and returns what a monitor should say of it, from float64."""
     optimizer = follower.optimizer
     members = [(p, group) for group in optimizer.param_groups for p in group["params"]]
@@ -46,6 +48,8 @@ def step_and_recompute(follower, step, loss_scale=1.0):
         if param in gradients:
             ratio = follower.ratios[param]
             expected[f"grad_norm/{name}"] = oracle.norm(gradients[param])
+            expected[f"peak_grad_norm/{name}"] = expected[f"grad_norm/{name}"]
+            expected[f"peak_step/{name}"] = number
             expected[f"update_norm/{name}"] = oracle.norm(oracle.as_array(param) - before[param])
             expected[f"trust_ratio/{name}"] = ratio
             expected[f"lr/{name}"] = float(group["lr"]) * ratio
@@ -58,7 +62,9 @@ def step_and_recompute(follower, step, loss_scale=1.0):
     for statistic in (np.min, np.median, np.max):
         expected[f"global/trust_ratio_{statistic.__name__}"] = statistic(ratios or [1])
     expected["global/clipped_fraction"] = np.mean(clipped or [0])
-    return {**expected, "global/nonfinite_tensors": 0, "global/skipped": 0}
+    expected["global/peak_grad_norm"] = expected["global/grad_norm"]
+    expected["global/peak_step"] = number
+    return expected | {f"global/{k}": 0 for k in ("nonfinite_tensors", "skipped", "skipped_steps")}
 
 
 def grouped(device):
@@ -79,7 +85,7 @@ def test_every_value_matches_float64(case, clips, backend):
         for step in (1, 2, 3):
             give_gradients(params)
             params[step].grad = None
-            expected[step] = step_and_recompute(follower, optimizer.step)
+            expected[step] = step_and_recompute(follower, optimizer.step, step)
     for step, values in expected.items():
         # The ratio of the large tensor comes from a difference of float32 weights.
         loose = {key for key in values if key.endswith("/2") and "norm" not in key}
@@ -150,7 +156,7 @@ def test_values_are_unscaled_and_skips_are_marked(case, scaler_name, backend):
     scaler.scale(params[0].sum())
     with NormMonitor(optimizer, log := Log(), every=1) as monitor:
         give_gradients(params, scale=1024)
-        expected = step_and_recompute(follower, lambda: scaler.step(optimizer), 1024)
+        expected = step_and_recompute(follower, lambda: scaler.step(optimizer), 1, 1024)
         scaler.update()
         give_gradients(params, scale=1024)
         params[1].grad[0] = torch.inf
@@ -159,7 +165,7 @@ def test_values_are_unscaled_and_skips_are_marked(case, scaler_name, backend):
     if scaler_name == "torch":  # it never calls step() on an overflow
         assert list(log) == [1]
         return
-    assert monitor.first_nonfinite == (2, ["1"])
+    assert monitor.first_nonfinite is None  # an overflow is routine
     assert log[2]["global/skipped"] == log[2]["global/nonfinite_tensors"] == 1
     assert log[2]["global/update_norm"] == 0
     assert log[2]["grad_norm/1"] == math.inf
@@ -193,6 +199,8 @@ def test_names_come_from_the_model_then_the_groups_then_positions():
     assert names(named) == ["a", "b"]
     assert names(model.parameters()) == ["0", "1"]
     assert names([("a", model.weight), ("a", model.bias)]) == ["a", "a#1"]
+    clashing = zip(["w#2", "w", "w"], make_params(), strict=True)
+    assert names(list(clashing)) == ["w#2", "w", "w#2#2"]
 
 
 def test_a_complex_weight_with_no_gradient():
@@ -242,7 +250,12 @@ def test_two_monitors_and_a_step_that_raises():
         with pytest.raises(ZeroDivisionError):
             optimizer.step(lambda: 1 / 0)
         train(optimizer)
-    assert (list(often), rare) == ([1, 2, 3], {2: often[2]})
+    assert (list(often), list(rare)) == ([1, 2, 3], [2])
+    for key, value in rare[2].items():
+        if "peak_grad_norm" in key:
+            assert value == max(often[1][key], often[2][key])
+        elif "peak_step" not in key:
+            assert value == often[2][key]
 
 
 def test_json_lines_are_valid_with_nan_and_follow_a_cut_off_line(tmp_path, caplog):
@@ -264,6 +277,34 @@ def test_json_lines_are_valid_with_nan_and_follow_a_cut_off_line(tmp_path, caplo
         "inf",
     )
     assert "step 2 has inf or NaN in ['weight', 'bias']" in caplog.text
+
+
+def test_logging_goes_on_after_the_folder_is_removed(tmp_path):
+    path, optimizer = tmp_path / "run" / "norms.jsonl", LAMB(make_params())
+    with NormMonitor(optimizer, path, every=1):
+        train(optimizer, steps=2)
+        shutil.rmtree(path.parent)
+        train(optimizer, steps=2)
+    assert [json.loads(line)["step"] for line in path.read_text().splitlines()] == [3, 4]
+
+
+def test_two_monitors_on_one_file_are_told_to_be_one(tmp_path):
+    path, one, other = tmp_path / "norms.jsonl", LAMB(make_params()), LAMB(make_params())
+    with NormMonitor(one, path, every=1), NormMonitor(other, path, every=1):
+        one.step()
+        other.step()
+        with pytest.warns(UserWarning, match="a list of the optimizers"):
+            one.step()
+
+
+def test_the_norm_of_a_transposed_bfloat16_table(backend):
+    table = torch.nn.Parameter(torch.randn(24, 50).to(backend.device, torch.bfloat16).T)
+    optimizer = LAMB([{"params": [table], "rowwise": True}], lr=0.01, backend=backend.option)
+    train(optimizer)  # so that the weights have remainders
+    expected = oracle.norm(full_value(optimizer)(table))
+    with NormMonitor(optimizer, log := Log(), every=1):
+        optimizer.step()
+    assert log[1]["weight_norm/0"] == pytest.approx(expected, rel=1e-6)
 
 
 def test_tensorboard(tmp_path):

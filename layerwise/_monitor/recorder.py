@@ -1,0 +1,191 @@
+"""Follows the steps of some optimizers, and decides what is read of each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from .._interop.callers import is_dummy_step
+from .._interop.proxies import innermost, master_weights
+from .._step.members import check_not_flattened
+from .._step.optimizer import refuse_wrapped
+from .._step.reading import Reading
+from .._step.trace import Trace
+from .._step.work import members_of
+from .courier import Courier
+from .names import Namer, Names
+from .noise import MicroBatch
+from .probes import Arguments, Probe, probe_for
+from .sample import Sample, Share
+from .sinks import Sink
+from .stretch import Stretch
+
+# The traces that wait on the device are sent on when they reach either limit.
+MAX_TRACES, MAX_TRACE_BYTES = 32, 2**22
+
+
+class Recorder:
+    """A step ends once every optimizer has stepped, or when one steps again.
+
+    If `is_driven`, a framework does the counting: it sets `step`, and calls `end_step`.
+    """
+
+    def __init__(
+        self,
+        optimizers: Sequence[Optimizer],
+        sink: Sink,
+        every: int,
+        model: nn.Module | None,
+        start_step: int,
+        *,
+        is_driven: bool = False,
+    ) -> None:
+        self.step = start_step  # how many have ended
+        self._every, self._is_driven = every, is_driven
+        self._next_sample = self._multiple_after(start_step)
+        self._probes, self._process_group = _probes_for(optimizers)
+        self._copies = [pair for each in optimizers for pair in master_weights(each)]
+        prefix = f"rank{dist.get_rank()}." if self._process_group else ""
+        self._namer = Namer(model, self._copies, prefix)
+        self.courier = Courier(sink, self._process_group)
+        self._stepping: set[Probe] = set()
+        self._stepped: dict[Probe, list[Reading]] = {}  # in this step
+        self._traces: list[tuple[int, Trace]] = []
+        self._trace_bytes = 0
+        self._micro_batch: MicroBatch | None = None
+        self._hooks = []
+        for probe in self._probes:
+            probe.attach()
+            self._hooks += [
+                probe.optimizer.register_step_pre_hook(partial(self._before_step, probe)),
+                probe.optimizer.register_step_post_hook(partial(self._after_step, probe)),
+            ]
+
+    def record_micro_batch(self, size: int, batch_size: int, loss_factor: float) -> None:
+        if self._copies:
+            raise ValueError(
+                "FP16_Optimizer steps copies of the weights, which have no gradients during "
+                "accumulation, so the noise scale cannot be taken: use LossScaler in its place"
+            )
+        self.end_step()  # if a scaler has skipped one of the optimizers, the last is still open
+        if not (self._is_sampling and self._hooks):
+            return
+        squares = [each for p in self._probes if (each := p.gradient_square()) is not None]
+        if not squares:
+            raise RuntimeError(
+                "record_micro_batch() found no gradients: call it after the first backward(). "
+                "Under fully_shard, leave gradient sync on, and count all ranks' examples in size"
+            )
+        self._micro_batch = MicroBatch(size, batch_size, loss_factor, squares)
+
+    def end_step(self) -> None:
+        """Does nothing unless an optimizer has stepped."""
+        if not self._stepped:
+            return
+        is_sampled, stepped, self._stepped = self._is_sampling, self._stepped, {}
+        self.step += 1
+        if is_sampled or len(self._traces) >= MAX_TRACES or self._trace_bytes >= MAX_TRACE_BYTES:
+            self._send_traces()
+        if is_sampled:
+            self._next_sample = self._multiple_after(self.step)
+            readings = {probe: stepped.get(probe, []) for probe in self._probes}
+            shares = [Share(probe.read_idle(each), each) for probe, each in readings.items()]
+            micro_batch = self._micro_batch if len(stepped) == len(self._probes) else None
+            self.courier.pending.append(Sample(self.step, self._names(), shares, micro_batch))
+        self._micro_batch = None
+        # Ranks that each hold some of the layers must all meet at the same step.
+        self.courier.drain(wait=is_sampled and self._process_group is not None)
+
+    def flush(self) -> None:
+        if not self._stepped:  # the traces of one step must stay together
+            self._send_traces()
+        self.courier.flush()
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        self.end_step()
+        for probe in self._probes:
+            probe.close()
+        self.flush()
+        self.courier.finish(self.step)
+
+    @property
+    def _is_sampling(self) -> bool:
+        return self.step + 1 >= self._next_sample  # a framework may count a step that it skips
+
+    def _multiple_after(self, step: int) -> int:
+        return (step // self._every + 1) * self._every
+
+    def _names(self) -> Names:
+        return self._namer.names([g for p in self._probes for g in p.optimizer.param_groups])
+
+    def _send_traces(self) -> None:
+        if self._traces:
+            self.courier.pending.append(Stretch(self._traces, self._names()))
+            self._traces, self._trace_bytes = [], 0
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_step(
+        self, probe: Probe, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments:
+        probe.disarm()  # in case the last step raised
+        self._stepping.discard(probe)
+        is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if is_captured or is_dummy_step(probe.optimizer):  # neither is taken
+            return args, kwargs
+        if probe in self._stepped and not self._is_driven:
+            self.end_step()
+        self._stepping.add(probe)
+        if self._micro_batch is not None:
+            self._micro_batch.find_loss_scale(probe.optimizer)
+        return probe.arm((args, kwargs)) if self._is_sampling else (args, kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _after_step(self, probe: Probe, *_: object) -> None:
+        if probe not in self._stepping:  # hooks fire twice when a subclass calls its parent's step
+            return
+        self._stepping.remove(probe)
+        self._stepped[probe] = probe.read() if self._is_sampling else []
+        for trace in probe.traces():
+            self._traces.append((self.step + 1, trace))
+            self._trace_bytes += trace.packed.nbytes
+        probe.disarm()
+        if len(self._stepped) == len(self._probes) and not self._is_driven:
+            self.end_step()
+
+
+def _probes_for(optimizers: Sequence[Optimizer]) -> tuple[list[Probe], Any]:
+    """Also returns the process group, if each of its ranks holds only some of the layers."""
+    if not optimizers:
+        raise ValueError("the list of optimizers is empty")
+    probes, process_groups, seen = [], [], set[int]()
+    for optimizer, process_group in map(innermost, optimizers):
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(
+                "optimizer must be a torch.optim.Optimizer or a list of them, "
+                f"not {type(optimizer).__name__}"
+            )
+        refuse_wrapped(optimizer)
+        check_not_flattened(optimizer.param_groups)
+        ids = set(map(id, members_of(optimizer.param_groups)))
+        if ids & seen:
+            raise ValueError(
+                "two of the optimizers share a parameter, which would have two rows of one name: "
+                "give each optimizer a monitor and a sink of its own"
+            )
+        seen |= ids
+        probes.append(probe_for(optimizer))
+        process_groups.append(process_group or probes[-1].stepper.options.process_group)
+    if any(each is not process_groups[0] for each in process_groups):
+        raise ValueError(
+            "the optimizers are spread over different process groups: give each a monitor and a "
+            "sink of its own"
+        )
+    return probes, process_groups[0]

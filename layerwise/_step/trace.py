@@ -1,0 +1,89 @@
+"""The little that a monitor keeps of every step: one copy of its sums, left on the device."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .._backends.executor import Executor
+from .._rules.settings import FLOAT32_MAX, Pass, Sum, moved
+from .reading import Key, Outcome
+from .table import LayerTable
+
+
+class Layout:
+    """Whose sums an executor holds. It keeps no tensor alive."""
+
+    def __init__(self, table: LayerTable, executor: Executor) -> None:
+        counts = executor.layer_counts
+        ids = [id(table.params[index]) for index in executor.indices.tolist()]
+        split = [(key, count) for key, count in zip(ids, counts.tolist(), strict=True) if count > 1]
+        self.keys: list[Key] = [*ids, *((key, i) for key, count in split for i in range(count))]
+        self.groups = np.array(table.group_numbers, np.intp)[executor.indices].repeat(counts)
+        self._starts, self._is_part = np.cumsum(counts) - counts, (counts > 1).repeat(counts)
+
+    def by_key(self, squares: NDArray[np.float64]) -> NDArray[np.float64]:
+        """From a column for each layer to one for each of `keys`."""
+        wholes = np.add.reduceat(squares, self._starts, axis=1)
+        return np.concatenate([wholes, squares[:, self._is_part]], axis=1)
+
+
+class Form(NamedTuple):
+    """How to read a trace. Those of one form are stacked, and read together with a row each."""
+
+    layouts: tuple[Layout, ...]
+    gradient_passes: tuple[Pass, ...] | None  # by group; None if a survey took all the norms
+    of_update: bool  # only its weight norms mean anything
+    skips_nonfinite: bool
+    has_found_inf: bool
+    has_scaler: bool
+
+    def skipped(self, rows: NDArray[np.float64]) -> NDArray[np.bool_]:
+        """`Controls.skips`, on the host, where it costs no launch."""
+        skipped = ~(rows[:, -1] <= FLOAT32_MAX) & self.skips_nonfinite
+        return skipped | (rows[:, -2] != 0) if self.has_found_inf else skipped
+
+    def squares(
+        self, rows: NDArray[np.float64]
+    ) -> Iterator[tuple[list[Key], NDArray[np.float64], NDArray[np.float64]]]:
+        """For each executor: its keys, and their squared gradient and weight norms."""
+        for layout in self.layouts:
+            count = len(layout.groups)
+            end = len(Pass) * count * len(Sum)
+            sums, rows = rows[:, :end].reshape(-1, len(Pass), count, len(Sum)), rows[:, end:]
+            gradients = sums[:, Pass.SURVEY, :, Sum.GRADIENT]
+            if self.gradient_passes is not None:
+                passes = np.array(self.gradient_passes, np.intp)[layout.groups]
+                gradients = sums[..., Sum.GRADIENT][:, passes, np.arange(count)]
+            weights = sums[..., Sum.WEIGHT].max(axis=1)  # whichever pass took them
+            yield layout.keys, layout.by_key(gradients), layout.by_key(weights)
+
+
+class Trace(NamedTuple):
+    form: Form
+    packed: Tensor
+
+
+_LAYOUTS: WeakKeyDictionary[Executor, Layout] = WeakKeyDictionary()
+
+
+def trace_of(outcome: Outcome) -> Trace:
+    table, executors, controls = outcome.table, outcome.executors, outcome.controls
+    for executor in executors:
+        if executor not in _LAYOUTS:
+            _LAYOUTS[executor] = Layout(table, executor)
+    passes = None
+    if not controls.guarded:
+        ratio_passes = (settings.trust.ratio_pass for settings in table.groups.settings)
+        passes = tuple(Pass.APPLY if pass_ is None else pass_ for pass_ in ratio_passes)
+    verdict = [] if controls.found_inf is None else [controls.found_inf]
+    has_scaler = bool(verdict) or controls.loss_scale is not None
+    layouts = tuple(_LAYOUTS[executor] for executor in executors)
+    of_update = table.rule.measure_includes_lr
+    form = Form(layouts, passes, of_update, controls.skip_nonfinite, bool(verdict), has_scaler)
+    parts = [*(executor.sums for executor in executors), *verdict, outcome.gradient_total]
+    return Trace(form, torch.cat([moved(part, parts[0].device).reshape(-1) for part in parts]))
