@@ -1,6 +1,6 @@
 """Trains a small residual network on scikit-learn's digits under LARC, and logs its norms.
 
-python examples/monitor.py run.jsonl
+python examples/monitor.py run.jsonl --spike
 python -m layerwise report run.jsonl --plot run.png
 """
 
@@ -18,6 +18,7 @@ STEPS = 300
 BATCH_SIZE = 256
 PEAK_LR = 4.0
 WIDTH, DEPTH = 64, 6
+SPIKED_LAYER, SPIKED_STEPS = "blocks.3.up.weight", (103, 104, 105)
 
 
 class Block(nn.Module):
@@ -46,7 +47,9 @@ class Network(nn.Module):
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train on digits, and write a NormMonitor log.")
     parser.add_argument("log", type=Path, help="the JSON Lines file to append to")
-    log = parser.parse_args().log
+    parser.add_argument("--spike", action="store_true", help="plant a fault for the report to find")
+    arguments = parser.parse_args()
+    log = arguments.log
 
     images, labels = load_digits(return_X_y=True)
     parts = train_test_split((images / 16).astype("float32"), labels, random_state=0)
@@ -60,11 +63,13 @@ def main() -> None:
         optimizer, PEAK_LR, total_steps=STEPS, final_div_factor=10, cycle_momentum=False
     )
     with layerwise.NormMonitor(optimizer, log, every=3, model=model):
-        for _ in range(STEPS):
+        for step in range(1, STEPS + 1):
             batch = torch.randperm(len(train_images))[:BATCH_SIZE]
             logits = model(train_images[batch])
             optimizer.zero_grad()
             nn.functional.cross_entropy(logits, train_labels[batch], label_smoothing=0.1).backward()
+            if arguments.spike and step in SPIKED_STEPS:
+                model.get_parameter(SPIKED_LAYER).grad.mul_(10_000)
             optimizer.step()
             scheduler.step()
 

@@ -106,6 +106,8 @@ def test_the_example_writes_a_log_that_shows_clipping(tmp_path, monkeypatch, cap
     run, dropped = read_log(log)
     assert (run.steps, dropped) == (list(range(3, 301, 3)), None)
     assert (run.per_tensor["trust_ratio"].values < 1).any()
+    main(["report", str(log)])
+    assert capsys.readouterr().out.splitlines()[2] == "No findings."
 
 
 @pytest.mark.parametrize(
@@ -141,6 +143,13 @@ def test_a_line_may_be_cut_at_any_byte(write, ensure_ascii, after):
         assert dropped == "Dropped 1 cut-off line (line 2)."
 
 
+@pytest.mark.parametrize("written", ["", '{"step": 2, "wei'])
+@pytest.mark.parametrize("after", ["", "\n" + lines(plain(3))], ids=["last", "resumed"])
+def test_a_line_that_a_power_cut_filled_with_nuls_is_dropped(write, written, after):
+    run, dropped = read_log(write(lines(plain(1)) + written + "\0" * 4096 + after))
+    assert (run.steps, dropped) == ([1, 3] if after else [1], "Dropped 1 cut-off line (line 2).")
+
+
 def test_a_resumed_run_supersedes_everything_from_its_first_step(write, report):
     gone = sample(40, {"gone": ("nan",)})
     killed = lines(plain(10), plain(20), plain(30), gone) + '{"step": 50, "wei'
@@ -170,7 +179,6 @@ def test_a_resumed_run_supersedes_everything_from_its_first_step(write, report):
         (b'{"step": 2, "weight_norm/w": null}', '"weight_norm/w" must be a number.*null'),
         (b'{"step": 2, "weight_norm/w": "1,5"}', '"weight_norm/w" must be a number.*"1,5"'),
         (b'{"step": 2, "weight_norm/w": -1}', '"weight_norm/w" must be a number >= 0'),
-        (b'{"step": 2, "weight_norm/\xe9": 1}', "not UTF-8"),
         (b'{"step": 2, "weight_norm/\\u009b": []}', r'"weight_norm/\\x9b" must be'),
     ],
 )
@@ -185,7 +193,7 @@ def test_a_bad_line_is_named_with_its_cause(report, line, cause):
         ("\n", "has no samples yet"),
         ('{"step": 1', "line 1: cut off, and there is no complete sample"),
         (json.dumps(plain(1), indent=2), "line 2: .*one JSON object on each line"),
-        (gzip.compress(lines(plain(1)).encode(), mtime=0), "line 1: not UTF-8.*uncompressed"),
+        (gzip.compress(lines(plain(1)).encode(), mtime=0), "line 1: not JSON.*uncompressed"),
     ],
     ids=["empty", "only-cut", "indented", "gzip"],
 )

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import json
 import math
-import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .run import Floats, Run, Series
+from .run import Floats, Run, Series, whole_of
 from .text import counted, shortened
 
-TENSOR_METRICS = ("weight_norm", "grad_norm", "update_norm", "trust_ratio")
+TENSOR_METRICS = (
+    *("weight_norm", "grad_norm", "update_norm", "trust_ratio"),
+    *("peak_grad_norm", "peak_step", "nonfinite_weight", "nonfinite_grad"),
+)
 GLOBAL_METRICS = (
     "weight_norm",
     "grad_norm",
@@ -26,9 +27,13 @@ GLOBAL_METRICS = (
     "clipped_fraction",
     "nonfinite_tensors",
     "skipped",
+    "skipped_steps",
+    "peak_grad_norm",
+    "first_nonfinite_step",
+    "noise_scale",
+    "batch_size",
 )
 NONFINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
-UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 # Wherever a flat object is cut, one of these closes it: between tokens, in a number, in a string,
 # or in an escape. Damage of any other kind is closed by none.
 ENDINGS = ("}", "0}", ":0}", '"":0}', '0000"}', '0000":0}', 'n"}', 'n":0}')
@@ -76,34 +81,31 @@ def read_log(path: Path) -> tuple[Run, str | None]:
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers."""
     try:
-        with path.open("rb") as file:
-            # Windows PowerShell's redirection writes UTF-16.
-            if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                text = io.TextIOWrapper(file, "utf-16", "replace")
-            else:
-                # A cut can fall inside a character, so bad bytes are judged line by line.
-                text = io.TextIOWrapper(file, "utf-8", "surrogateescape")
-            with text:
-                for number, line in enumerate(text, 1):
-                    if content := line.lstrip("\ufeff").strip():
-                        yield number, content
+        # Windows PowerShell's redirection writes UTF-16, and a cut can split a character.
+        with (
+            path.open("rb") as file,
+            io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "replace") as text,
+        ):
+            for number, line in enumerate(text, 1):
+                if content := line.lstrip("\ufeff").strip():
+                    yield number, content
     except OSError as error:
         raise LogError(f"cannot read {path}: {error.strerror or error}") from None
 
 
 def _decode(line: str) -> object:
-    if not line.isascii() and UNDECODED_BYTE.search(line):
-        raise LogError("not UTF-8 text. Give the JSON Lines file as written, uncompressed")
     try:
         return json.loads(line, parse_int=float)
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
     except RecursionError:
         cause = "nested too deeply"
-    raise LogError(f"not JSON ({cause}). A log has one JSON object on each line")
+    raise LogError(f"not JSON ({cause}). A log has one JSON object on each line, uncompressed")
 
 
 def _is_cut_off(line: str) -> bool:
+    if "\0" in line and line[0] in "{\0":  # a power cut leaves NULs where nothing was written
+        return True
     for ending in ENDINGS:
         try:
             return isinstance(json.loads(line + ending), dict)
@@ -165,7 +167,7 @@ def _tabulate(samples: list[Sample], columns: dict[str, int]) -> Run:
     survivors = set(np.flatnonzero(present.any(axis=0)))
     keys = [key for key, at in columns.items() if at in survivors and not key.startswith("global/")]
     keys.sort(key=lambda key: not key.startswith("weight_norm/"))
-    names = list(dict.fromkeys(key.partition("/")[2] for key in keys))
+    names = _parts_after_wholes(dict.fromkeys(key.partition("/")[2] for key in keys))
 
     per_tensor, overall = {}, {}
     for metric in TENSOR_METRICS:
@@ -175,6 +177,11 @@ def _tabulate(samples: list[Sample], columns: dict[str, int]) -> Run:
         column = columns.get(f"global/{metric}", unlogged)
         overall[metric] = Series(values[:, column].copy(), present[:, column].copy())
     return Run([sample.step for sample in samples], names, per_tensor, overall)
+
+
+def _parts_after_wholes(names: Collection[str]) -> list[str]:
+    place = {name: at for at, name in enumerate(names)}
+    return sorted(names, key=lambda name: place[whole_of(name, place) or name])
 
 
 def _describe_dropped(cut_lines: list[int], superseded: int) -> str | None:

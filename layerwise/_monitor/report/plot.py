@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
+from typing import Any
 
 import matplotlib.style
 import numpy as np
@@ -16,10 +17,11 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from .run import Floats, Run, Series, spread
+from .spikes import Spike, find_spikes
 from .text import escaped, shortened
 
 DPI = 110
-WIDTH_INCHES = 13
+WIDTH_INCHES = 15
 ROW_INCHES = 0.115  # fits one label
 MAX_LABELS = 170
 LABEL_CHARACTERS = 48
@@ -27,7 +29,15 @@ LABEL_CHARACTERS = 48
 MAX_ROWS, COLUMNS = 2000, 300
 # Logarithmic axes overflow near the ends of float64.
 SMALLEST, LARGEST = 1e-45, 1e45
-ABSENT, NONFINITE, TENSORS = "#d9d9d9", "#e6194b", "#3b75af"
+ABSENT, NONFINITE, TENSORS, SPIKE = "#d9d9d9", "#e6194b", "#3b75af", "#ff7f0e"
+SPIKE_MARK: dict[str, Any] = {
+    "linestyle": "",
+    "marker": "o",
+    "markersize": 11,
+    "markeredgewidth": 2,
+    "color": SPIKE,
+    "fillstyle": "none",
+}
 NORM_TITLES = {
     "weight_norm": "Weight norm",
     "grad_norm": "Gradient norm",
@@ -42,28 +52,37 @@ def save_plot(run: Run, title: str, path: Path) -> None:
 
 
 def draw(run: Run, title: str) -> Figure:
-    map_inches = max(2.5, ROW_INCHES * min(len(run.names), MAX_LABELS))
+    layers = run.only(run.is_layer)  # a split tensor would show its layers a second time
+    spikes = find_spikes(layers)
+    map_inches = max(2.5, ROW_INCHES * min(len(layers.names), MAX_LABELS))
     figure = Figure(figsize=(WIDTH_INCHES, map_inches + 4.4), dpi=DPI, layout="constrained")
     figure.suptitle(_drawable(title, 120), parse_math=False, fontsize=11)
     grid = figure.add_gridspec(2, 1, height_ratios=(map_inches + 1.2, 2.9))
     upper, lower = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
 
-    left, right = upper.subplots(1, 2)
-    _heat_map(left, "Trust ratio", run, run.per_tensor["trust_ratio"], keep=np.fmin)
-    _heat_map(right, "Update norm / weight norm", run, run.update_to_weight, keep=np.fmax)
-    rows = _labelled_rows(run)
-    labels = [_drawable(run.names[row], LABEL_CHARACTERS) for row in rows]
+    left, middle, right = upper.subplots(1, 3)
+    _heat_map(left, "Trust ratio", layers, layers.per_tensor["trust_ratio"], keep=np.fmin)
+    _heat_map(middle, "Peak gradient norm", layers, _gradient_cells(layers), keep=np.fmax)
+    _heat_map(right, "Update norm / weight norm", layers, layers.update_to_weight, keep=np.fmax)
+    rows = _labelled_rows(layers, spikes)
+    labels = [_drawable(layers.names[row], LABEL_CHARACTERS) for row in rows]
     left.set_yticks(rows, labels, parse_math=False, fontsize=7)
-    right.set_yticks(rows, [""] * len(rows))
+    for axes in (middle, right):
+        axes.set_yticks(rows, [""] * len(rows))
 
-    for axes, metric in zip(lower.subplots(1, 3), NORM_TITLES, strict=True):
+    curves = dict(zip(NORM_TITLES, lower.subplots(1, 3), strict=True))
+    for metric, axes in curves.items():
         _norm_curves(axes, run, metric)
+    for peak in (spike.highest for spike in spikes):
+        middle.plot(peak.step, peak.layer, scalex=False, scaley=False, **SPIKE_MARK)
+        curves["grad_norm"].plot(peak.step, min(peak.norm, LARGEST), scalex=False, **SPIKE_MARK)
     legend = [
         Line2D([], [], color="black", label="all tensors together"),
         Line2D([], [], color=TENSORS, label="median tensor"),
         Patch(color=TENSORS, alpha=0.2, label="smallest to largest tensor"),
         Patch(color=ABSENT, label="no value (no gradient, zero weights or skipped)"),
         Patch(color=NONFINITE, label="inf or NaN"),
+        Line2D([], [], label="spike", **SPIKE_MARK),
     ]
     lower.legend(handles=legend, loc="outside lower center", ncols=len(legend), frameon=False)
     return figure
@@ -76,13 +95,19 @@ def _drawable(text: str, width: int) -> str:
     return shortened(readable, width)
 
 
-def _labelled_rows(run: Run) -> list[int]:
-    """All rows if their names fit. If not, the lowest trust ratios get theirs first."""
+def _gradient_cells(run: Run) -> Series:
+    """A peak is always finite, so the sample's own inf or NaN takes its place."""
+    is_broken = run.per_tensor["grad_norm"].nonfinite & ~run.skipped[:, None]
+    return Series(np.where(is_broken, np.nan, run.peaks.values), run.peaks.finite | is_broken)
+
+
+def _labelled_rows(run: Run, spikes: list[Spike]) -> list[int]:
+    """All rows if their names fit. If not, spikes and the lowest trust ratios get theirs first."""
     spacing = math.ceil(len(run.names) / MAX_LABELS)
     low, median, _ = spread(run.per_tensor["trust_ratio"].values, axis=0)
     free = np.ones(len(run.names), bool)
     rows = []
-    for row in np.lexsort((low, median)).tolist():
+    for row in [*(spike.highest.layer for spike in spikes), *np.lexsort((low, median)).tolist()]:
         if free[row]:
             rows.append(row)
             free[max(row - spacing + 1, 0) : row + spacing] = False
@@ -147,17 +172,22 @@ def _norm_curves(axes: Axes, run: Run, metric: str) -> None:
     def on_log_axis(values: Floats) -> Floats:
         return np.where(np.isfinite(values) & (values > 0), values.clip(SMALLEST, LARGEST), np.nan)
 
-    series, overall = run.per_tensor[metric], run.overall[metric]
+    trained = ~run.is_frozen & ~run.is_part
+    series, overall = run.per_tensor[metric].only(trained), run.overall[metric]
+    title = NORM_TITLES[metric]
+    if metric == "weight_norm" and run.is_frozen.any():
+        overall, title = run.weight_norm_of(trained), f"{title} of trained tensors"
     low, median, high = spread(on_log_axis(series.values), axis=1)
     together = on_log_axis(overall.values)
-    axes.set(title=NORM_TITLES[metric], yscale="log")
+    axes.set(title=title, yscale="log")
     if np.isnan(median).all() and np.isnan(together).all():
         axes.set_ylim(0.1, 10)  # autoscaling warns when it finds nothing
     axes.fill_between(run.steps, low, high, color=TENSORS, alpha=0.2, linewidth=0.5)
     for values, colour in ((median, TENSORS), (together, "black")):
         # Markers show a sample that has no neighbour to draw a line to.
         axes.plot(run.steps, values, color=colour, linewidth=1, marker=".", markersize=2)
-    broken = np.array(run.steps)[series.nonfinite.any(axis=1) | overall.nonfinite]
+    # A loss scaler overflows and skips as a matter of course.
+    broken = np.array(run.steps)[(series.nonfinite.any(axis=1) | overall.nonfinite) & ~run.skipped]
     if broken.size:
         along_top = axes.get_xaxis_transform()
         axes.plot(broken, np.full(broken.size, 0.97), "|", color=NONFINITE, transform=along_top)

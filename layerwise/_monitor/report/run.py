@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Container
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +14,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
+
+PART = re.compile(r"(.*)\[\d+\]", re.DOTALL)
 
 
 class Series(NamedTuple):
@@ -26,6 +32,9 @@ class Series(NamedTuple):
     def nonfinite(self) -> Flags:
         return self.present & ~self.finite
 
+    def only(self, columns: Flags) -> Series:
+        return Series(self.values[:, columns], self.present[:, columns])
+
 
 @dataclass(frozen=True)
 class Run:
@@ -33,6 +42,53 @@ class Run:
     names: list[str]
     per_tensor: dict[str, Series]
     overall: dict[str, Series]  # the `global/` keys
+
+    def only(self, columns: Flags) -> Run:
+        if columns.all():
+            return self
+        per_tensor = {metric: series.only(columns) for metric, series in self.per_tensor.items()}
+        return Run(self.steps, list(compress(self.names, columns)), per_tensor, self.overall)
+
+    @cached_property
+    def _wholes(self) -> list[str | None]:
+        names = set(self.names)
+        return [whole_of(name, names) for name in self.names]
+
+    @cached_property
+    def is_part(self) -> Flags:
+        """Without these names, every weight is counted once, in its tensor."""
+        return np.array([whole is not None for whole in self._wholes], bool)
+
+    @cached_property
+    def is_layer(self) -> Flags:
+        """With only these names, every weight is counted once, in its layer."""
+        split = set(self._wholes)
+        return np.array([name not in split for name in self.names], bool)
+
+    @cached_property
+    def is_frozen(self) -> Flags:
+        """The tensors that have no gradient anywhere in the log."""
+        return np.logical_not(self.peaks.present.any(axis=0)) & ~self.is_part
+
+    @cached_property
+    def peaks(self) -> Series:
+        """The largest gradient norms since the last sample. Older logs have the sampled ones."""
+        peak, sampled = self.per_tensor["peak_grad_norm"], self.per_tensor["grad_norm"]
+        values = np.where(peak.present, peak.values, sampled.values)
+        return Series(values, peak.present | sampled.present)
+
+    @property
+    def peak_steps(self) -> Floats:
+        logged = self.per_tensor["peak_step"]
+        return np.where(logged.finite, logged.values, np.array(self.steps)[:, None])
+
+    def weight_norm_of(self, tensors: Flags) -> Series:
+        """Over some tensors together."""
+        values, present = self.per_tensor["weight_norm"].only(tensors)
+        with np.errstate(over="ignore"):
+            norms = np.sqrt(np.square(values).sum(axis=1, where=present))
+        logged = np.any(present, axis=1)
+        return Series(np.where(logged, norms, np.nan), logged)
 
     @property
     def skipped(self) -> Flags:
@@ -57,6 +113,12 @@ class Run:
             return Series(
                 np.where(present & weight.finite, update.values / weight.values, np.nan), present
             )
+
+
+def whole_of(name: str, names: Container[str]) -> str | None:
+    """The split tensor of which this is a layer, if it is one."""
+    match = PART.fullmatch(name)
+    return match[1] if match and match[1] in names else None
 
 
 def spread(values: Floats, axis: int) -> Floats:

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .findings import findings
 from .run import Flags, Run, Series, spread
 from .text import counted, escaped
 
 OVERALL_LABELS = {
     "weight_norm": "weight norm",
     "grad_norm": "gradient norm",
+    "peak_grad_norm": "peak gradient norm between samples",
     "update_norm": "update norm",
     "trust_ratio_median": "median trust ratio of adapted tensors",
     "clipped_fraction": "clipped fraction of clip-mode tensors",
@@ -22,13 +24,14 @@ def headline(run: Run) -> str:
     first, last = run.steps[0], run.steps[-1]
     span = f"step {first}" if first == last else f"steps {first} to {last}"
     skipped = f", {run.skipped.sum():,} skipped" if run.skipped.any() else ""
-    samples, tensors = counted(len(run.steps), "sample"), counted(len(run.names), "tensor")
+    samples, tensors = counted(len(run.steps), "sample"), counted(sum(~run.is_part), "tensor")
     return f"{tensors}, {samples} ({span}{skipped})"
 
 
 def summarise(run: Run, top: int) -> str:
     """Each list names at most `top` tensors."""
     sections = [
+        *findings(run, top),
         _overall(run),
         *_trust_ratios(run, top),
         *_update_to_weight(run, top),
@@ -52,8 +55,13 @@ def _limited(rows: list[str], top: int) -> list[str]:
 
 def _overall(run: Run) -> list[str]:
     rows = []
-    for metric, label in OVERALL_LABELS.items():
-        series = run.overall[metric]
+    labelled = [(label, run.overall[metric]) for metric, label in OVERALL_LABELS.items()]
+    if run.is_frozen.any():  # they may dwarf the others, as under LoRA
+        labelled[:1] = [
+            ("weight norm of trained tensors", run.weight_norm_of(~run.is_frozen & ~run.is_part)),
+            ("weight norm of frozen tensors", run.weight_norm_of(run.is_frozen)),
+        ]
+    for label, series in labelled:
         logged = series.values[series.present & ~run.skipped]
         if logged.size:
             low, _, high = spread(logged[None], axis=1)[:, 0]
@@ -76,7 +84,7 @@ def _ranking(
     low, median, high = spread(series.values, axis=0)
     # Most medians are exactly 1 when clipping is rare, so the extreme breaks ties.
     order = np.lexsort((-high, -median) if descending else (low, median))
-    eligible = np.any(events[1] if events else series.finite, axis=0)
+    eligible = np.any(events[1] if events else series.finite, axis=0) & run.is_layer
     rows = []
     for tensor in order[np.take(eligible, order)][:top]:
         cells = [median[tensor], low[tensor], high[tensor]]
@@ -119,7 +127,7 @@ def _idle_tensors(run: Run, top: int) -> list[list[str]]:
         rows = [
             _row([f"{counts[tensor]}/{totals[tensor]}"], run.names[tensor])
             for tensor in np.argsort(-counts, kind="stable")
-            if counts[tensor]
+            if counts[tensor] and run.is_layer[tensor]
         ]
         return [title, _row(["samples"], "tensor"), *_limited(rows, top)] if rows else []
 
@@ -156,9 +164,10 @@ def _nonfinite_sample(title: str, run: Run, sample: int, top: int) -> list[str]:
     # Causes before effects: a bad weight spoils gradients, and one bad gradient can spoil every
     # update through the global clip.
     tensors = dict.fromkeys(int(at) for series in metrics for at in series.nonfinite.nonzero()[0])
+    layers = [at for at in tensors if run.is_layer[at]] or tensors
     rows = [
         _row([each.values[at] if each.present[at] else "-" for each in metrics], run.names[at])
-        for at in tensors
+        for at in layers
     ]
     if not rows:
         return [opening, "  in a value over all tensors, and in no single one"]

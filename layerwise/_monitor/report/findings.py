@@ -1,0 +1,143 @@
+"""What the report leads with: what went wrong, where and when, and what to try."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from .run import PART, Run, spread
+from .spikes import Spike, find_spikes
+from .text import counted, escaped
+
+Lines = list[str]
+
+# A layer is held back if it is nearly always clipped, and much harder than the median layer.
+# At a high learning rate most are clipped all the time, and that is what the limit is for.
+HELD_SHARE, HELD_RATIO, HELD_SAMPLES = 0.9, 0.1, 2
+IDLE_SHARE, IDLE_STEPS = 0.25, 50  # an idle expert has had no gradient for at least this long
+NAMED_EXPERT = re.compile(r"(.*experts?[._])\d+(\..*)?", re.IGNORECASE)
+
+
+def findings(run: Run, top: int) -> list[Lines]:
+    """Sections of the summary. Each finding names at most `top` layers."""
+    found = [*_nonfinite(run, top), *_spikes(run, top), *_held_back(run, top), *_idle(run, top)]
+    verdict = ["Findings", *(f"  {line}" for line in found)] if found else ["No findings."]
+    return [verdict, [*_noise_scale(run), *_skipped_steps(run)]]
+
+
+def _listed(run: Run, layers: Iterable[int], top: int) -> str:
+    names = [escaped(run.names[layer]) for layer in dict.fromkeys(layers)]
+    more = f" and {len(names) - top:,} more" if len(names) > top else ""
+    return ", ".join(names[:top]) + more
+
+
+def _nonfinite(run: Run, top: int) -> Lines:
+    told, seen = run.overall["first_nonfinite_step"], run.nonfinite & ~run.skipped
+    if told.finite.any():
+        row = int(told.finite.argmax())
+        when = f"at step {told.values[row]:.0f}"
+        weights, gradients = (run.per_tensor[f"nonfinite_{k}"].present for k in ("weight", "grad"))
+    elif seen.any():  # a log that has only the sampled steps
+        row = int(seen.argmax())
+        when = f"by step {run.steps[row]}"
+        weights, gradients = (run.per_tensor[f"{k}_norm"].nonfinite for k in ("weight", "grad"))
+    else:
+        return []
+    if (layers := np.flatnonzero(weights[row] & ~run.is_part)).size:
+        where = f", in the weights of {_listed(run, layers, top)}"
+        advice = "Try a lower learning rate, and look at whatever else writes or loads them."
+    else:
+        # The backward pass spreads it towards the inputs, so the last layer is nearest its source.
+        layers = np.flatnonzero(gradients[row] & ~run.is_part)[::-1]
+        where = f", in the gradient of {_listed(run, layers, top)}" if layers.size else ""
+        advice = "Look at that step's batch and loss. skip_nonfinite=True skips such steps."
+    return [f"First inf or NaN {when}{where}.", f"  {advice}"]
+
+
+def _spikes(run: Run, top: int) -> Lines:
+    if not (spikes := find_spikes(run)):
+        return []
+    lines = [line for spike in spikes[:top] for line in _spike(run, spike, top)]
+    if len(spikes) > top:
+        lines.append(f"And {counted(len(spikes) - top, 'smaller spike')}.")
+    advice = "Look at the batches there. Try max_grad_norm, a longer warm-up or a lower rate."
+    return [*lines, f"  {advice}"]
+
+
+def _spike(run: Run, spike: Spike, top: int) -> Lines:
+    step, layer, norm, factor = spike.highest
+    first, last = spike.peaks[0].step, spike.peaks[-1].step
+    span = f" (steps {first} to {last})" if first < last else ""
+    lines = [
+        f"Spike at step {step}{span} in {escaped(run.names[layer])}: "
+        f"a gradient norm of {norm:.3g}, {float(f'{factor:.2g}'):,g} times its usual level."
+    ]
+    by_factor = sorted(spike.peaks, key=lambda peak: -peak.factor)
+    if others := [peak.layer for peak in by_factor if peak.layer != layer]:
+        lines.append(f"  Also in {_listed(run, others, top)}.")
+    return lines
+
+
+def _held_back(run: Run, top: int) -> Lines:
+    ratio = run.per_tensor["trust_ratio"]
+    has_ratios = ratio.finite.any(axis=1)
+    # In scale mode a low ratio is no limit, and the clipped fraction is 0.
+    clips = (run.overall["clipped_fraction"].values > 0)[:, None]
+    counts, clipped = ratio.finite.sum(axis=0), (clips & (ratio.values < 1)).sum(axis=0)
+    median, measured = spread(ratio.values, axis=0)[1], run.is_layer & (counts >= HELD_SAMPLES)
+    if not measured.any():
+        return []
+    usual = min(np.quantile(median[measured], 0.5, method="higher"), 1)
+    is_held = measured & (clipped >= HELD_SHARE * counts) & (median < HELD_RATIO * usual)
+    if not (layers := sorted(np.flatnonzero(is_held).tolist(), key=lambda layer: median[layer])):
+        return []
+    first, last = np.array(run.steps)[has_ratios][[0, -1]]
+    return [
+        f"Held back by the limit from step {first} to {last}: {_listed(run, layers, top)}.",
+        f"  The slowest moves at {median[layers[0]]:.2g} of the learning rate. For layers that "
+        "start near zero, as LoRA's B does,",
+        "  try weight_floor=0.02. For others, try a larger trust_coefficient, or adapt=False.",
+    ]
+
+
+def _idle(run: Run, top: int) -> Lines:
+    is_busy = (run.peaks.values > 0) | run.per_tensor["grad_norm"].nonfinite
+    steps = np.array(run.steps)
+    # The last sample in which each layer had a gradient, or the first of the log.
+    since = np.where(is_busy, steps[:, None], steps[0]).max(axis=0)
+    is_idle = steps[-1] - since >= max(IDLE_SHARE * (steps[-1] - steps[0]), IDLE_STEPS)
+    families: dict[tuple[str, ...], list[int]] = {}
+    for layer in np.flatnonzero(run.is_layer).tolist():
+        if match := (PART if run.is_part[layer] else NAMED_EXPERT).fullmatch(run.names[layer]):
+            families.setdefault(match.groups(), []).append(layer)
+    # If all of a family are idle, it is frozen or unused, and the router is not to blame.
+    layers = [at for each in families.values() if not is_idle[each].all() for at in each]
+    if not (layers := sorted((at for at in layers if is_idle[at]), key=lambda at: since[at])):
+        return []
+    when = f"since step {since[layers].max()}" if is_busy[:, layers].any() else "in the whole log"
+    return [
+        f"Idle experts, with no gradient {when}: {_listed(run, layers, top)}.",
+        "  The router sends them nothing. Try a load-balancing loss, or a larger weight on it.",
+    ]
+
+
+def _noise_scale(run: Run) -> Lines:
+    noise, size = run.overall["noise_scale"], run.overall["batch_size"]
+    if not (rows := np.flatnonzero((noise.values > 0) & (size.values > 0))).size:
+        return []
+    scale, batch_size = noise.values[rows[-1]], size.values[rows[-1]]
+    return [
+        f"The gradient noise scale is about {float(f'{scale:.2g}'):,g} at step "
+        f"{run.steps[rows[-1]]}, and the batch size is {batch_size:,.0f}.",
+        "  By this estimate, a larger batch would "
+        + ("need fewer steps." if scale > batch_size else "save few steps."),
+    ]
+
+
+def _skipped_steps(run: Run) -> Lines:
+    skipped = run.overall["skipped_steps"]
+    if not (count := sum(map(int, skipped.values[skipped.finite]))):
+        return []
+    return [f"{counted(count, 'step')} skipped. A few are routine under a loss scaler."]
