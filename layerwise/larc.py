@@ -111,7 +111,10 @@ class LARC(SteppedOptimizer):
 
     def _start(self, step_options: StepOptions) -> None:
         super()._start(step_options)
+        had_option = "differentiable" in self.defaults
         Optimizer.__setstate__(self, {})  # the hook tables; __init__ would reset the groups
+        if not had_option:  # torch has added it, and a load would copy it into every group
+            self.defaults.pop("differentiable", None)
         WRAPPED[self] = [wrapped.optimizer.defaults for wrapped in self._wrapped]
         for wrapped in self._wrapped:
             wrapped.guard_checkpoints()

@@ -79,6 +79,14 @@ def test_it_continues_torchs_checkpoint_with_its_own_limits():
     assert_step_alike(loaded, LARC(source, **OTHERS))
 
 
+def test_a_load_adds_no_key():
+    """A second distributed load would ask the stored checkpoint for it."""
+    optimizer = LARCAdamW(model_params())
+    keys = set(optimizer.param_groups[0])
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert set(optimizer.param_groups[0]) == keys
+
+
 def test_torch_continues_its_checkpoint():
     unlimited = {"trust_coefficient": 1e9, "max_grad_norm": None}
     train(source := LARCAdamW(model_params(), 0.1, **ADAM_OPTIONS, **unlimited))
