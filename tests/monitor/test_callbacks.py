@@ -169,6 +169,12 @@ def test_the_trainer_logs_through_its_loggers_and_resumes(tmp_path, capsys):
     assert "weight_norm" not in capsys.readouterr().out
 
 
+def test_the_trainer_has_the_true_first_nonfinite_step(tmp_path):
+    callback = for_transformers.NormMonitorCallback(log := Log(), every=4)
+    train(tmp_path, [callback], [1, torch.nan, 3, 4])
+    assert (log[4]["global/first_nonfinite_step"], log[4]["nonfinite_grad/w"]) == (2, 1)
+
+
 @pytest.mark.parametrize("framework", ["lightning", "transformers"])
 def test_a_clip_that_hides_spikes_is_told_of_once(tmp_path, framework):
     log = Log()

@@ -187,6 +187,8 @@ def test_the_first_nonfinite_value_is_named_even_if_no_sample_follows(log, repor
                 params[1].grad[0] = torch.nan
             optimizer.step()
     assert report()[1] == "  First inf or NaN at step 6, in the gradient of b."
+    heat_map = plot.draw(read_log(log)[0], "").axes[0]
+    assert heat_map.get_xlim()[1] > last_step
 
 
 def peaks(step, peak, peak_step, other=1.0):

@@ -82,12 +82,12 @@ def test_it_costs_no_launch_unless_the_step_is_sampled(emulate):
     optimizer, launches = LAMB(params), []
     give_gradients(params)
     with NormMonitor(optimizer, Log(), every=3) as monitor:
-        for _ in range(3):
+        for _ in range(6):
             gpu.launches.clear()
             monitor.record_micro_batch(1, 2, 0.5)
             launches.append(len(gpu.launches))
             optimizer.step()
-    assert launches == [0, 0, 1]
+    assert launches[3:] == [0, 0, 1]  # a kernel also checks itself when it is first used
 
 
 def test_what_cannot_be_measured_is_refused():
