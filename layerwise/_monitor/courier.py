@@ -26,6 +26,7 @@ class Courier:
         self._process_group = process_group
         self._interval, self._watch, self._noise = Interval(), NonfiniteWatch(), NoiseScale()
         self._unlogged: Nonfinite | None = None
+        self._has_announced = False
 
     def drain(self, wait: bool) -> None:
         while self.pending and (wait or self.pending[0].transfer.has_arrived()):
@@ -62,6 +63,8 @@ class Courier:
             table, interval = joined([share[:2] for share in shares])
             small = sum(share[2] for share in shares)
         self._announce(interval.nonfinite)
+        if self.first_nonfinite is None and (names := table.nonfinite()):  # a routine overflow
+            self.first_nonfinite = (sample.step, names)
         metrics = table.metrics() | interval.metrics(table)
         if sample.micro_batch is not None:
             norm = math.nan if table.skipped else metrics["global/grad_norm"]
@@ -80,9 +83,10 @@ class Courier:
             self._unlogged = None
 
     def _announce(self, found: Nonfinite | None) -> None:
-        if found is None or self.first_nonfinite is not None:
+        if found is None or (self._has_announced and self.first_nonfinite is not None):
             return
-        self.first_nonfinite, self._unlogged = (found.step, found.names), found
+        self.first_nonfinite = self.first_nonfinite or (found.step, found.names)
+        self._unlogged, self._has_announced = found, True
         if self._writes:
             names = found.weights or found.names  # a bad weight spoils the other gradients
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""

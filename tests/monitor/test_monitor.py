@@ -165,7 +165,8 @@ def test_values_are_unscaled_and_skips_are_marked(case, scaler_name, backend):
     if scaler_name == "torch":  # it never calls step() on an overflow
         assert list(log) == [1]
         return
-    assert monitor.first_nonfinite is None  # an overflow is routine
+    assert monitor.first_nonfinite == (2, ["1"])
+    assert "global/first_nonfinite_step" not in log[2]  # to the report, an overflow is routine
     assert log[2]["global/skipped"] == log[2]["global/nonfinite_tensors"] == 1
     assert log[2]["global/update_norm"] == 0
     assert log[2]["grad_norm/1"] == math.inf
