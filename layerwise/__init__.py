@@ -10,7 +10,7 @@ from .lars import LARS
 from .monitor import NormMonitor
 from .scaler import LossScaler
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LAMB",
     "LARC",

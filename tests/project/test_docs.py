@@ -82,10 +82,26 @@ def test_code_in_the_docs(code, tmp_path, monkeypatch):
         assert "global/grad_norm" in logged_text(tmp_path, wandb)
 
 
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @every_page
-def test_links(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_and_their_anchors(page):
+    broken = []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(f"{name}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", PAGES[0].read_text()))
+    assert linked == {page.name for page in PAGES[1:]}
 
 
 @pytest.mark.parametrize("name", layerwise.__all__)

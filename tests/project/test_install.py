@@ -18,7 +18,7 @@ model, inputs, losses = torch.nn.Linear(8, 1), torch.randn(64, 8), []
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     for _ in range(2):
-        optimizer = layerwise.LARC(torch.optim.AdamW(model.parameters(), lr=0.1), 0.1)
+        optimizer = layerwise.LARCAdamW(model.parameters(), lr=0.1, trust_coefficient=0.1)
         for _ in range(50):
             optimizer.zero_grad()
             losses.append((model(inputs) - inputs[:, :1]).square().mean())
