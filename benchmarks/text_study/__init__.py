@@ -1,0 +1,1 @@
+"""AdamW against LARCAdamW and LAMB on three small language models."""
