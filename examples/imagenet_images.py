@@ -1,0 +1,68 @@
+"""A labelled set of image files, wherever they are stored, and how one is decoded."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torchvision.datasets.folder import IMG_EXTENSIONS
+
+
+class DataError(Exception):
+    """Something in the data folder that its owner has to put right."""
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def is_image(name: str) -> bool:
+    return not is_hidden(name) and name.lower().endswith(IMG_EXTENSIONS)
+
+
+def decode(file: BinaryIO) -> Image.Image:
+    """In RGB, as a viewer would show it."""
+    with Image.open(file) as image:
+        image.load()
+        with suppress(Exception):  # broken EXIF data is common, and leaves the pixels usable
+            ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+            # convert() would clip everything above 255 to white.
+            return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+        return image.convert("RGB")
+
+
+class ImageFiles(ABC):
+    """Subclasses hold arrays, because each worker would copy a million Python objects."""
+
+    classes: list[str]
+    labels: NDArray[np.int64]
+
+    @abstractmethod
+    def name(self, index: int) -> str:
+        """Tells the user where the image is."""
+
+    @abstractmethod
+    def open(self, index: int) -> BinaryIO: ...
+
+    @abstractmethod
+    def use_classes(self, classes: list[str]) -> None:
+        """Numbers the labels as a model that was trained on `classes` does."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def read(self, index: int) -> Image.Image:
+        try:
+            with self.open(index) as file:
+                return decode(file)
+        except Exception as error:  # Pillow's decoders raise many kinds
+            # This one's own message would show the address of the file object.
+            cause = "it is not an image" if isinstance(error, UnidentifiedImageError) else error
+            raise DataError(
+                f"cannot read the image {self.name(index)}: replace or delete it ({cause})"
+            ) from None

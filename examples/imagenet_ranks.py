@@ -1,0 +1,45 @@
+"""Which of torchrun's processes this is, and how it talks to the others."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from tqdm import tqdm
+
+RANK, COUNT = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+LOCAL_RANK = int(os.environ.get("LOCAL_RANK", 0))
+DEVICE = torch.device("cuda", LOCAL_RANK) if torch.cuda.is_available() else torch.device("cpu")
+
+T = TypeVar("T")
+
+
+def total(values: Tensor) -> list[Any]:
+    """Sums over the ranks, in place."""
+    if COUNT > 1:
+        dist.all_reduce(values)
+    return values.tolist()
+
+
+def highest(*values: int) -> list[int]:
+    """Each value's maximum over the ranks. No rank returns until all have called it."""
+    if COUNT == 1:
+        return list(values)
+    tensor = torch.tensor(values, device=DEVICE)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.tolist()
+
+
+def gather(value: T) -> list[T]:
+    values = [value] * COUNT
+    if COUNT > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def say(message: str) -> None:
+    if RANK == 0:
+        tqdm.write(message)

@@ -1,0 +1,104 @@
+"""Timed saves, runs that are killed outright, and checkpoints of version 0.1.0."""
+
+import shutil
+import signal
+from functools import partial
+
+import pytest
+import torch
+
+from tests.support.processes import ROOT
+
+from .jobs import launch, signal_in_step
+from .models import tiny
+from .pictures import CLASSES, VAL_IMAGES, write_folders
+from .runs import EVERYTHING, assert_identical, checkpoint, imagenet, log, scores, signals, train
+
+RELEASED = ROOT / "tests/data/recipe-v1"
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "saved_step"),
+    [
+        (1, "--preset lamb-32k --lr 0.1", 4),
+        (2, f"{EVERYTHING} --checkpoint-minutes 1e-9", 6),
+    ],
+)
+def test_killed_and_resumed_run_is_bit_identical(folder, count, options, saved_step):
+    unbroken = launch(folder, f"{options} --checkpoint-minutes 30", out="unbroken", count=count)
+    kill = partial(signal_in_step, 7, signal.SIGKILL)
+    run = launch(folder, options, count=count, prepare=kill, status=-signal.SIGKILL)
+    assert checkpoint(run)["step"] == saved_step
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 8}\n\0\0\n{"step": 1')  # as after a power cut, later still
+    assert_identical(launch(folder, f"{options} --resume --workers 1", count=count), unbroken)
+    last = log(run)[-1]
+    assert last["val_images"] == VAL_IMAGES
+    assert [last["top1"], last["top5"]] == scores(run, folder, tiny(CLASSES))
+
+
+def test_saves_come_every_so_many_minutes_and_after_each_epoch(folder, monkeypatch):
+    steps, saves, train_step = [], [], imagenet.train_step
+    monkeypatch.setattr(imagenet, "train_step", lambda *given: steps.append(train_step(*given)))
+    monkeypatch.setattr(signals, "monotonic", lambda: 60 * len(steps))  # a minute for each step
+    monkeypatch.setattr(torch, "save", lambda state, _: saves.append(state["step"]))
+    train(folder, "--checkpoint-minutes 3")
+    assert saves == [3, 4, 7, 8, 11, 12]
+
+
+def test_diverged_weights_do_not_replace_a_timed_checkpoint(folder):
+    with pytest.raises(SystemExit, match="diverged in epoch 1"):
+        train(folder, "--lr 1e30 --checkpoint-minutes 1e-9")
+    assert all(
+        checkpoint(folder.parent / "run")["model"][f"{layer}.weight"].isfinite().all()
+        for layer in (0, 1, 6)
+    )
+
+
+@pytest.mark.parametrize(("preset", "lr"), [("lars-8k", 2), ("larc-adamw", 0.1)])
+def test_released_run_is_resumed_and_repeated(tmp_path, preset, lr):
+    """Other processors round differently, so this does not ask for the same bits."""
+    folder = write_folders(tmp_path / "data", "png")
+    (tmp_path / "resumed").mkdir()
+    shutil.copy(RELEASED / f"{preset}.pt", tmp_path / "resumed/checkpoint.pt")
+    expected = torch.load(RELEASED / "final-weights.pt")[preset]
+    for out, epochs in (("resumed", [2, 3]), ("repeated", [1, 2, 3])):
+        run = train(folder, f"--preset {preset} --lr {lr} --resume", out)
+        assert [metrics["epoch"] for metrics in log(run)] == epochs
+        # BatchNorm cancels the first bias. So its gradient is rounding error, which Adam magnifies.
+        kept = [name for name in expected if name not in ("0.bias", "1.running_mean")]
+        for name in kept:
+            torch.testing.assert_close(checkpoint(run)["model"][name], expected[name])
+
+
+def test_failed_save_keeps_the_last_checkpoint(folder, monkeypatch):
+    save = torch.save
+
+    def save_until_full(state, file):
+        if state["epoch"] == 2:
+            file.write(b"the start of a checkpoint")
+            raise OSError("no space left")
+        save(state, file)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", save_until_full)
+        with pytest.raises(OSError, match="no space left"):
+            train(folder, "--resume")  # with nothing to resume, as in a job's first attempt
+    assert checkpoint(folder.parent / "run")["epoch"] == 1
+    assert_identical(train(folder, "--resume"), train(folder, out="unbroken"))
+
+
+def test_existing_run_is_protected(folder):
+    run = train(folder)
+    before = log(run)
+    with pytest.raises(SystemExit, match="Add --resume"):
+        train(folder)
+    with pytest.raises(SystemExit, match=r"other settings: lr was 2\.0, seed was 0"):
+        train(folder, "--resume --lr 1 --seed 1")
+    with pytest.raises(SystemExit, match="mixup was None, cutmix was None, ema was None"):
+        train(folder, f"--resume {EVERYTHING}")
+    train(folder, "--resume --micro-batch-size 4")
+    (run / "checkpoint.pt").write_bytes(b"damaged")
+    with pytest.raises(SystemExit, match=r"checkpoint\.pt is not a checkpoint"):
+        train(folder, "--resume")
+    assert log(run) == before

@@ -1,0 +1,144 @@
+"""The presets, their schedules, and the options that change them."""
+
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+from .models import plain
+from .pictures import CLASSES
+from .runs import SMALL, arguments, assert_identical, batches, data, imagenet, log, train
+
+
+@pytest.mark.parametrize(
+    ("preset", "lr"),
+    [
+        ("lars-8k", 4),
+        ("lars-32k", 4),
+        ("lamb-32k", 0.1),
+        ("larc-sgd", 1),
+        ("larc-adamw", 0.1),
+        ("larc-adamw-floor", 0.1),
+    ],
+)
+def test_preset_learns(folder, preset, lr):
+    whole_set = "--batch-size 56 --micro-batch-size 56"  # so that BatchNorm's statistics are steady
+    run = train(folder, f"--preset {preset} --lr {lr} --epochs 25 {whole_set}")
+    assert log(run)[-1]["top1"] >= 80
+
+
+def test_synthetic_needs_no_data(tmp_path, capsys):
+    options = f"--synthetic --preset lamb-32k {SMALL} --precision bfloat16"
+    imagenet.main([*options.split(), "--out", str(tmp_path)])
+    assert [metrics["step"] for metrics in log(tmp_path)] == [4, 8, 12]
+    bar = capsys.readouterr().err
+    assert "img/s" in bar
+    assert "data wait" in bar
+
+
+def test_compile_gives_the_same_checkpoint(folder, monkeypatch):
+    """Traces for real, but runs the graph eagerly, as generating code takes a minute."""
+    graphs, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda model: compile(model, backend=backend))
+    assert_identical(train(folder, "--compile", out="compiled"), train(folder))
+    assert len(graphs) == 1
+
+
+def test_schedule_is_per_step_and_scales_with_epochs(folder):
+    run = train(folder, "--preset lamb-32k --lr 0.1 --epochs 9 --micro-batch-size 12")
+    warmup = [0.1 * step / 8 for step in range(1, 9)]  # 20 of 90 epochs, so 2 of 9
+    decay = [0.1 * (1 - step / 28) for step in range(28)]
+    assert [sample["lr/0.bias"] for sample in log(run, "norms")] == pytest.approx(warmup + decay)
+
+
+def recipe_for(options):
+    return imagenet.make_recipe(imagenet.parse_arguments(f"--synthetic --out x {options}".split()))
+
+
+def test_lars_8k_follows_the_published_schedule():
+    recipe, steps = recipe_for("--preset lars-8k"), 1_281_167 // 8192
+    assert (recipe.batch_size, recipe.micro_batch_size) == (8192, 64)
+    places = (0, 5 * steps, 49 * steps // 2, 44 * steps)
+    rates = [imagenet.learning_rate(recipe, step, steps) for step in places]
+    assert rates == pytest.approx([17 / (5 * steps), 17, 1e-4 + (17 - 1e-4) / 4, 1e-4])
+
+
+def test_rate_follows_the_batch_size_unless_given():
+    assert recipe_for("--preset lars-8k --batch-size 2048").lr == 17 / 4
+    assert recipe_for("--preset lamb-32k --batch-size 8192").lr == 0.04 / 2
+    assert recipe_for("--preset lars-8k --batch-size 2048 --lr 3").lr == 3
+
+
+def test_divergence_stops_the_run(folder):
+    with pytest.raises(SystemExit, match="diverged in epoch 1"):
+        train(folder, "--lr 1e30")
+    assert not (folder.parent / "run/checkpoint.pt").exists()
+
+
+@pytest.mark.parametrize("preset", ["lars-8k", "larc-sgd", "larc-adamw", "larc-adamw-floor"])
+def test_weight_decay_and_trust_coefficient_reach_the_optimizer(preset):
+    def first_step(options):
+        model = nn.Linear(4, 4, bias=False)
+        nn.init.ones_(model.weight)
+        recipe = recipe_for(f"--preset {preset} --lr 1 {options}")
+        optimizer = imagenet.make_optimizer(recipe, model)
+        decay = optimizer.param_groups[0]["weight_decay"]
+        model.weight.grad = torch.ones(4, 4)
+        optimizer.step()
+        return decay, 1 - model.weight[0, 0].item()
+
+    assert first_step("--weight-decay 0.25")[0] == 0.25
+    assert first_step("--weight-decay 0 --trust-coefficient 0.125") == (0, pytest.approx(0.125))
+
+
+def test_only_the_floor_preset_adapts_biases(folder):
+    ratios = [
+        log(train(folder, f"--preset {preset} --epochs 1", out=preset), "norms")[0][
+            "trust_ratio/1.bias"
+        ]
+        for preset in ("larc-adamw", "larc-adamw-floor")
+    ]
+    assert ratios[0] == 1 > ratios[1]
+
+
+def test_noise_scale_is_that_of_the_first_micro_batch_and_the_whole_batch(folder, monkeypatch):
+    """Labels that disagree a little, on one image, give gradients with both signal and noise."""
+    image, labels = torch.randn(3, 16, 16), torch.tensor([1, 1] + [0] * 10)
+    stream = itertools.cycle(labels.tolist())
+    monkeypatch.setattr(batches.RealImages, "sample", lambda *_: (image, next(stream)))
+    run = train(folder, "--model plain --epochs 1")
+    torch.manual_seed(0)
+    model = plain(CLASSES)
+
+    def square(size):
+        logits = model(image.expand(size, -1, -1, -1))
+        loss = nn.functional.cross_entropy(logits, labels[:size], label_smoothing=0.1)
+        return sum(g.square().sum().item() for g in torch.autograd.grad(loss, model.parameters()))
+
+    small, large = square(2), square(12)
+    expected = (small - large) / (1 / 2 - 1 / 12) / ((12 * large - 2 * small) / (12 - 2))
+    logged = log(run, "norms", without=())[0]["global/noise_scale"]
+    assert logged == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("option", ["--mixup 4", "--cutmix 4"])
+def test_mixing_changes_images_and_labels_alike_and_spares_validation(folder, option):
+    def load(options):
+        args = imagenet.parse_arguments(arguments(folder, "run", options))
+        return [split[[(0, 1), (16, 2)]][0] for split in data.for_training(args, 2)]
+
+    ((pair, labels), val), ((mixed, shares), mixed_val) = load(""), load(option)
+    kept = shares[0, labels[0]].item()
+    assert 0 < kept < 1
+    assert shares[0, labels[1]].item() == pytest.approx(1 - kept)
+    if "mixup" in option:
+        torch.testing.assert_close(mixed[0], kept * pair[0] + (1 - kept) * pair[1])
+    else:
+        assert (mixed[0] == pair[0]).all(0).float().mean().item() == pytest.approx(kept)
+    torch.testing.assert_close(mixed_val, val, rtol=0, atol=0)
