@@ -24,7 +24,7 @@ def draw(axes: Axes, name: str, line: dict[float, Point], label: str, style: str
     axes.fill_between([*line], [*map(min, losses)], [*map(max, losses)], color=color, alpha=0.15)
     axes.set_xscale("log")
     axes.minorticks_off()
-    axes.set_xticks([*line], [f"{value:g}" for value in line])
+    axes.set_xticks([*line], [f"{value:g}" for value in line], fontsize=8)
     axes.grid(alpha=0.3)
 
 
@@ -33,7 +33,7 @@ def by_rate(runs: Runs, sweep: Sweep, name: str) -> dict[float, Point]:
 
 
 def learning_rates(runs: Runs, sweeps: tuple[Sweep, ...]) -> Figure:
-    figure = Figure(figsize=(12, 4), layout="constrained")
+    figure = Figure(figsize=(13, 4), layout="constrained")
     row = figure.subplots(1, len(sweeps), squeeze=False)[0]
     for sweep, axes in zip(sweeps, row, strict=True):
         for name in OPTIMIZERS:
@@ -42,7 +42,7 @@ def learning_rates(runs: Runs, sweeps: tuple[Sweep, ...]) -> Figure:
         axes.set_ylim(lowest - 0.1, lowest + SHOWN_LOSS_RANGE)
         axes.set(title=f"{TITLES[sweep.model]}, {sweep.steps} steps", xlabel="Peak learning rate")
     row[0].set_ylabel(LOSS_LABEL)
-    figure.legend(*row[0].get_legend_handles_labels(), loc="outside right center")
+    figure.legend(*row[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.suptitle("Mean and range over seeds. Higher losses and diverged runs are not shown")
     return figure
 
