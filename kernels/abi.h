@@ -29,10 +29,13 @@ enum class Decay : unsigned char {
 
 enum class EpsPlacement : unsigned char { kAfterCorrection, kBeforeCorrection, kInsideRoot };
 
-enum class Dtype : unsigned char { kAbsent, kFloat32, kBfloat16, kFloat16, kInt16 };
+enum class Dtype : unsigned char { kAbsent, kFloat32, kBfloat16, kFloat16, kInt16, kUint8 };
 
 // The arrays that belong to one layer. They all have its elements in the same order.
 enum Stream : int { kWeight, kRemainder, kGradient, kFirst, kSecond, kOutput, kStreamCount };
+
+// This many 8-bit moments share an exponent. Each layer starts a new block.
+constexpr int kCodeBlockSize = 64;
 
 struct Format {
   Dtype dtype[kStreamCount];
@@ -67,8 +70,9 @@ struct Settings {
 
 // One row of the layer table: `size` elements of a parameter, from `offset` on.
 struct Layer {
-  void* data[kStreamCount];  // of the parameter; its gradient moves, and so is passed separately
-  float* step;               // the parameter's count, which its layers share
+  void* data[kStreamCount];     // of the parameter; its gradient moves, and so is passed separately
+  float* step;                  // the parameter's count, which its layers share
+  unsigned char* exponents[2];  // of this layer's first block, if the moments have 8 bits
   Index offset;
   Index size;
   Index whole_size;  // over all shards
@@ -76,6 +80,7 @@ struct Layer {
   int chunk_count;  // an empty layer has one empty chunk, so that it is no special case
   int parameter;    // where its gradient's address is
   int group;
+  unsigned seed;  // for the parameter's stochastic rounding
   Format format;
   bool counts_step;  // true for one layer of each parameter that has a count
 };
@@ -95,6 +100,7 @@ struct Sums {
 struct Step {
   const Layer* layers;
   Sums* partials;           // [chunk]
+  bool* stepped;            // [chunk]: it took its whole step in kMeasure
   Sums* sums;               // [pass][layer]
   float* ratios;            // [layer]
   double* gradient_total;   // over all layers: from a guarded survey, or from the host

@@ -8,6 +8,8 @@ namespace layerwise {
 
 struct Job {
   char* data[kStreamCount];
+  unsigned char* exponents[2];
+  unsigned dither[2];  // for each moment, the bits that round the job's first element
   Coefficients coefficients;
   Format format;
   Stage stage;
@@ -63,6 +65,16 @@ LW_INLINE Stage stage_of(const Step& step, const Settings& settings, Pass pass) 
   return needs_weight ? Stage::kNorms : Stage::kGradientNorm;
 }
 
+// Stochastic rounding draws its bits from a counter. Each step scrambles a start for each parameter
+// and moment, and the elements go on from there in strides of the golden ratio.
+constexpr unsigned kDitherStride = 0x9e3779b9u;
+
+LW_INLINE unsigned scrambled(unsigned x) {
+  x = (x ^ x >> 16) * 0x85ebca6bu;
+  x = (x ^ x >> 13) * 0xc2b2ae35u;
+  return x ^ x >> 16;
+}
+
 // The job starts `start` elements into the layer. `sums` is read only to apply a trust ratio.
 template <class R>
 LW_INLINE Job make_job(const Step& step, const Layer& layer, Address gradient, Index start,
@@ -80,11 +92,20 @@ LW_INLINE Job make_job(const Step& step, const Layer& layer, Address gradient, I
     const Index skipped = (layer.offset + start) * byte_width(layer.format.dtype[stream]);
     job.data[stream] = reinterpret_cast<char*>(base + skipped);
   }
+  const float steps_taken = layer.step ? *layer.step : 0;
+  LW_UNROLL
+  for (int moment = 0; moment < R::kMoments; ++moment) {
+    const unsigned counter = layer.seed + 2 * static_cast<unsigned>(steps_taken) + moment;
+    job.dither[moment] =
+        scrambled(counter) + static_cast<unsigned>(layer.offset + start) * kDitherStride;
+    job.exponents[moment] =
+        reinterpret_cast<unsigned char*>(Address(layer.exponents[moment]) + start / kCodeBlockSize);
+  }
   job.format = layer.format;
   job.stage = stage_of(step, settings, pass);
   job.ratio = ratio.value;
   job.keeps_sums = keeps_sums(step, settings, pass);
-  job.coefficients = R::coefficients(settings, ratio, clip, layer.step ? *layer.step : 0);
+  job.coefficients = R::coefficients(settings, ratio, clip, steps_taken);
   job.coefficients.unscale = step.loss_scale ? 1 / *step.loss_scale : 1;
   return job;
 }
@@ -94,9 +115,20 @@ LW_INLINE bool is_idle(const Job& job) {
   return R::is_idle(job.ratio) && !job.keeps_sums;
 }
 
+// The same format with another dtype for the moments. If it has none, it stays so.
+template <class R>
+LW_INLINE constexpr Format with_moments(Format format, Dtype dtype) {
+  const bool has_none = format.dtype[kFirst] == Dtype::kAbsent && dtype == Dtype::kFloat32;
+  if (R::kMoments > 0) format.dtype[kFirst] = has_none ? Dtype::kAbsent : dtype;
+  if (R::kMoments > 1) format.dtype[kSecond] = format.dtype[kFirst];
+  return format;
+}
+
+// Whether a format is the usual one for a weight dtype, whatever the dtype of its moments.
 template <class R>
 LW_INLINE bool is_usual(Dtype dtype, Format format) {
   const Format usual = R::usual_format(dtype);
+  if (is_compact(format)) format = with_moments<R>(format, Dtype::kFloat32);
   bool same = true;
   LW_UNROLL
   for (int stream = 0; stream < kStreamCount; ++stream) {

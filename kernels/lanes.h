@@ -1,6 +1,6 @@
 // The number types that the rules are written over. A `Lanes` type names a float (`Real`) and an
 // unsigned integer (`Bits`) with the same number of lanes, and the few operations on them that have
-// no operator. This file has the scalar one; the CPU kernel adds a vector.
+// no operator. This file has the scalar one; the CPU kernel adds vectors.
 #pragma once
 
 #ifdef __CUDACC__
@@ -29,6 +29,10 @@ struct Scalar {
   static LW_INLINE Real clamp(Real x, float limit) {
     return x < -limit ? -limit : (x > limit ? limit : x);
   }
+  static LW_INLINE Bits splat(unsigned x) { return x; }
+  static LW_INLINE Bits larger(Bits a, Bits b) { return a > b ? a : b; }
+  // `first` in the first lane, and `stride` more in each further one.
+  static LW_INLINE Bits ramp(unsigned first, unsigned /* stride */) { return first; }
   // Spelled out, because a compiler left to itself fuses differently in different loops.
   static LW_INLINE Real multiply_add(Real a, Real b, Real c) { return fmaf(a, b, c); }
 #ifdef __CUDACC__

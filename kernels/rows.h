@@ -5,7 +5,7 @@
 // that lies within one row is summed beforehand, by a worker of its own.
 #pragma once
 
-#include "overflow.h"
+#include "wide_sums.h"
 
 namespace layerwise {
 

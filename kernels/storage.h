@@ -1,5 +1,5 @@
-// Between stored bits and float32. A load widens a 16-bit value to its lane, with its sign if it is
-// a kInt16, and a store keeps the low half.
+// Between stored bits and float32. A load widens a narrow value to its lane, with its sign if it is
+// a kInt16, and a store keeps the low bits.
 #pragma once
 
 #include "abi.h"
@@ -7,10 +7,19 @@
 
 namespace layerwise {
 
-LW_INLINE constexpr int byte_width(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+LW_INLINE constexpr int byte_width(Dtype dtype) {
+  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kUint8 ? 1 : 2;
+}
+
+// These two are for a rule that keeps moments.
+LW_INLINE constexpr bool has_codes(Format format) { return format.dtype[kFirst] == Dtype::kUint8; }
+LW_INLINE constexpr bool is_compact(Format format) {
+  return has_codes(format) || format.dtype[kFirst] == Dtype::kBfloat16;
+}
 
 LW_INLINE unsigned load_one(const char* data, Dtype dtype, Index index) {
   if (byte_width(dtype) == 4) return reinterpret_cast<const unsigned*>(data)[index];
+  if (byte_width(dtype) == 1) return reinterpret_cast<const unsigned char*>(data)[index];
   const unsigned short half = reinterpret_cast<const unsigned short*>(data)[index];
   return dtype == Dtype::kInt16 ? static_cast<short>(half) : half;
 }

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Group = dict[str, Any]
 Split = int | Literal["stacks"] | None
+Moments = Literal["float32", "bfloat16", "int8"] | None
 BackendChoice = Literal["auto", "fused", "torch"]
 
 
@@ -47,6 +48,8 @@ def plain(value: Any) -> Any:
 
 def those_given(**options: object) -> Group:
     """An option that is off adds no key, as a distributed load would ask old files for it."""
+    if options.get("moments") == "float32":
+        del options["moments"]
     return {name: value for name, value in options.items() if value is not None}
 
 

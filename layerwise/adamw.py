@@ -10,8 +10,9 @@ from torch.optim.optimizer import ParamsT
 from . import _options as options
 from ._checkpoint import foreign
 from ._optimizer import RuleOptimizer
-from ._options import BackendChoice, Group, StepOptions
+from ._options import BackendChoice, Group, Moments, StepOptions
 from ._rules.adam import ADAM, VARIANTS, adam_settings
+from ._rules.compact import moments_of
 from ._rules.settings import Settings
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ class AdamW(RuleOptimizer):
 
     Args:
         variant: One of the three above. The last is the AdamW of transformers 4.
+        moments: `"bfloat16"` or `"int8"` stores them in a half or about a quarter of the memory,
+            with stochastic rounding. It is also a group key.
         max_grad_norm, skip_nonfinite, fused_unscale, process_group, backend: See `LARC`.
 
     Example:
@@ -52,6 +55,7 @@ class AdamW(RuleOptimizer):
         *,
         variant: Literal["torch", "l2", "transformers"] = "torch",
         maximize: bool = False,
+        moments: Moments = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         fused_unscale: bool = False,
@@ -65,6 +69,7 @@ class AdamW(RuleOptimizer):
             "weight_decay": weight_decay,
             "variant": variant,
             "maximize": maximize,
+            **options.those_given(moments=moments),
         }
         step_options = StepOptions(
             max_grad_norm, skip_nonfinite, fused_unscale, process_group, backend
@@ -73,7 +78,7 @@ class AdamW(RuleOptimizer):
 
     def _settings(self, group: Group) -> Settings:
         decay, eps_placement = VARIANTS[options.choice("variant", group["variant"], VARIANTS)]
-        return adam_settings(group, decay, eps_placement)
+        return adam_settings(group, decay, eps_placement, moments=moments_of(group))
 
     def _import_group(self, saved: Group) -> None:
         foreign.import_adam_variant(saved)

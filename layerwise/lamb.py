@@ -11,8 +11,9 @@ from torch.optim.optimizer import ParamsT
 from . import _options as options
 from ._checkpoint import foreign
 from ._optimizer import RuleOptimizer
-from ._options import BackendChoice, Group, Split, StepOptions
+from ._options import BackendChoice, Group, Moments, Split, StepOptions
 from ._rules.adam import ADAM, adam_settings
+from ._rules.compact import moments_of
 from ._rules.settings import Decay, Measure, Settings, Trust
 from ._rules.trust import is_adapted, split_of, weight_floor_of
 
@@ -36,6 +37,7 @@ class LAMB(RuleOptimizer):
         grad_averaging: Add (1 − β₁)g to m, rather than g.
         trust_bounds: `(low, high)` to clamp the ratio to.
         weight_floor, split: See `LARC`.
+        moments: See `AdamW`.
         max_grad_norm, skip_nonfinite, fused_unscale, process_group, backend: See `LARC`.
 
     Example:
@@ -62,6 +64,7 @@ class LAMB(RuleOptimizer):
         maximize: bool = False,
         weight_floor: float | None = None,
         split: Split = None,
+        moments: Moments = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         fused_unscale: bool = False,
@@ -78,7 +81,7 @@ class LAMB(RuleOptimizer):
             "trust_bounds": trust_bounds,
             "maximize": maximize,
             "adapt": True,
-            **options.those_given(weight_floor=weight_floor, split=split),
+            **options.those_given(weight_floor=weight_floor, split=split, moments=moments),
         }
         step_options = StepOptions(
             max_grad_norm, skip_nonfinite, fused_unscale, process_group, backend
@@ -93,6 +96,7 @@ class LAMB(RuleOptimizer):
             Decay.DECOUPLED,
             trust=Trust(measure, bounds=bounds, weight_floor=weight_floor_of(group)),
             split=split_of(group),
+            moments=moments_of(group),
             bias_correction=group["bias_correction"],
             grad_averaging=group["grad_averaging"],
         )

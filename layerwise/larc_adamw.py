@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ._options import BackendChoice, Split
+from ._options import BackendChoice, Moments, Split
 from .adamw import AdamW
 from .larc import LARC
 
@@ -28,6 +28,7 @@ class LARCAdamW(LARC):
     Args:
         lr, betas, eps, weight_decay, maximize: As in `torch.optim.AdamW`.
         trust_coefficient, clip, weight_floor, split: See `LARC`.
+        moments: See `AdamW`.
         max_grad_norm: Clip by the norm of all gradients. `None` turns that off.
         skip_nonfinite, fused_unscale, process_group, backend: See `LARC`.
 
@@ -50,6 +51,7 @@ class LARCAdamW(LARC):
         clip: bool = True,
         weight_floor: float | None = 0.02,
         split: Split = "stacks",
+        moments: Moments = None,
         maximize: bool = False,
         max_grad_norm: float | None = 1.0,
         skip_nonfinite: bool = False,
@@ -58,7 +60,7 @@ class LARCAdamW(LARC):
         backend: BackendChoice = "auto",
     ) -> None:
         super().__init__(
-            AdamW(params, lr, betas, eps, weight_decay, maximize=maximize),
+            AdamW(params, lr, betas, eps, weight_decay, maximize=maximize, moments=moments),
             trust_coefficient,
             clip,
             measure="update",

@@ -10,7 +10,8 @@ from torch.optim.optimizer import ParamsT
 from . import _options as options
 from ._checkpoint import foreign
 from ._optimizer import RuleOptimizer
-from ._options import BackendChoice, Group, Split, StepOptions
+from ._options import BackendChoice, Group, Moments, Split, StepOptions
+from ._rules.compact import moments_of
 from ._rules.settings import Measure, Settings, Trust
 from ._rules.sgd import SGD, sgd_settings
 from ._rules.trust import is_adapted, split_of, weight_floor_of
@@ -37,6 +38,7 @@ class LARS(RuleOptimizer):
         lr_in_momentum: Multiply by `lr` before the momentum, as the paper and MLPerf do, rather
             than after it, as torch does. The two differ under any schedule.
         weight_floor, split: See `LARC`.
+        moments: See `AdamW`.
         max_grad_norm, skip_nonfinite, fused_unscale, process_group, backend: See `LARC`.
 
     Example:
@@ -66,6 +68,7 @@ class LARS(RuleOptimizer):
         maximize: bool = False,
         weight_floor: float | None = None,
         split: Split = None,
+        moments: Moments = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         fused_unscale: bool = False,
@@ -85,7 +88,7 @@ class LARS(RuleOptimizer):
             "lr_in_momentum": lr_in_momentum,
             "maximize": maximize,
             "adapt": True,
-            **options.those_given(weight_floor=weight_floor, split=split),
+            **options.those_given(weight_floor=weight_floor, split=split, moments=moments),
         }
         step_options = StepOptions(
             max_grad_norm, skip_nonfinite, fused_unscale, process_group, backend
@@ -103,7 +106,11 @@ class LARS(RuleOptimizer):
         )
         lr_in_momentum = options.flag("lr_in_momentum", group["lr_in_momentum"])
         return sgd_settings(
-            group, trust=trust, split=split_of(group), lr_in_momentum=lr_in_momentum
+            group,
+            trust=trust,
+            split=split_of(group),
+            moments=moments_of(group),
+            lr_in_momentum=lr_in_momentum,
         )
 
     def _check_group(self, group: Group) -> None:

@@ -21,7 +21,9 @@
 namespace layerwise {
 namespace {
 
-struct Avx2 : EightLanes {
+struct Avx2 : Vectors<8> {
+  static constexpr const char* kName = "AVX2";
+
   static LW_INLINE Real sqrt(Real x) { return _mm256_sqrt_ps(x); }
   static LW_INLINE Real clamp(Real x, float limit) {
     // Given a NaN, each of these returns its second operand.
@@ -30,6 +32,24 @@ struct Avx2 : EightLanes {
   static LW_INLINE Real multiply_add(Real a, Real b, Real c) { return _mm256_fmadd_ps(a, b, c); }
   static LW_INLINE Real multiply_add(float a, Real b, Real c) {
     return multiply_add(_mm256_set1_ps(a), b, c);
+  }
+
+  static LW_INLINE unsigned largest_lane(Bits x) {
+    __m128i four =
+        _mm_max_epu32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+    four = _mm_max_epu32(four, _mm_shuffle_epi32(four, 0b01001110));
+    return _mm_cvtsi128_si32(_mm_max_epu32(four, _mm_shuffle_epi32(four, 0b10110001)));
+  }
+
+  static LW_INLINE Bits load_bytes(const char* address) {
+    return Bits(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_unaligned<std::int64_t>(address))));
+  }
+
+  static LW_INLINE void store_bytes(char* address, Bits bits) {
+    const __m256i packed = _mm256_shuffle_epi8(__m256i(bits), _mm256_set1_epi32(0x0c080400));
+    const __m128i joined =
+        _mm_unpacklo_epi32(_mm256_castsi256_si128(packed), _mm256_extracti128_si256(packed, 1));
+    store_unaligned(address, _mm_cvtsi128_si64(joined));
   }
 
   static LW_INLINE Bits load_halves(const char* address, bool is_signed) {
@@ -57,7 +77,7 @@ struct Avx2 : EightLanes {
 
 }  // namespace
 
-Walk avx2_walk(int rule) { return walk_of<Avx2>(rule, Rules{}); }
+Loops avx2_loops(int rule) { return loops_of<Avx2>(rule, Rules{}); }
 
 }  // namespace layerwise
 

@@ -14,15 +14,15 @@ struct CpuLaunch {
   const int* by_size;        // layer indices, those with the most chunks first
   int chunk_size;
   int threads;
-  int rule;       // its place in `Rules`
-  bool portable;  // do not use AVX2, even if the processor has it
+  int rule;         // its place in `Rules`
+  int widest_bits;  // of the vectors to use, if the processor has them; 0 for the portable loops
 };
 
 struct CpuRowLaunch {
   RowLaunch rows;
   int threads;
   int rule;
-  bool portable;
+  int widest_bits;
 };
 
 void step_on_cpu(const CpuLaunch& launch);
@@ -54,11 +54,20 @@ void on_threads(int threads, Work work) {
   }
 }
 
-// Takes a job through the elements from `begin` to `end`, for one rule and one instruction set.
+// The loops of one rule in one instruction set. Each takes a job from element `begin` to `end`.
 struct Job;
-using Walk = Sums (*)(const Job& job, Index begin, Index end);
-Walk avx2_walk(int rule);
-Walk portable_walk(int rule);
-Walk choose_walk(int rule, bool portable);
+struct Loops {
+  Sums (*walk)(const Job& job, Index begin, Index end);
+  Sums (*sample)(const Job& job, Index begin, Index end);  // the sums of kAdvance; writes nothing
+  const char* name;
+};
+
+Loops avx512_loops(int rule);  // these walk only jobs that read compact moments
+Loops avx2_loops(int rule);
+Loops neon_loops(int rule);
+Loops portable_loops(int rule);
+Loops choose_loops(int rule, int widest_bits);
+
+constexpr int kWidestForFloat32 = 256;
 
 }  // namespace layerwise

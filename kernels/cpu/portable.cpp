@@ -5,8 +5,10 @@
 namespace layerwise {
 namespace {
 
-struct Portable : EightLanes {
+struct Portable : Vectors<8> {
+  static constexpr const char* kName = "portable";
   static constexpr bool kHasFloat16 = false;
+  using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
   using Halves = std::int16_t __attribute__((vector_size(2 * kLanes)));
 
   static LW_INLINE Real sqrt(Real x) {
@@ -23,6 +25,20 @@ struct Portable : EightLanes {
     return a * b + c;
   }
 
+  static LW_INLINE unsigned largest_lane(Bits x) {
+    unsigned largest = 0;
+    for (int lane = 0; lane < kLanes; ++lane) largest = Scalar::larger(largest, x[lane]);
+    return largest;
+  }
+
+  static LW_INLINE Bits load_bytes(const char* address) {
+    return __builtin_convertvector(load_unaligned<Bytes>(address), Bits);
+  }
+
+  static LW_INLINE void store_bytes(char* address, Bits bits) {
+    store_unaligned(address, __builtin_convertvector(bits, Bytes));
+  }
+
   static LW_INLINE Bits load_halves(const char* address, bool is_signed) {
     const Bits extended = __builtin_convertvector(load_unaligned<Halves>(address), Bits);
     return is_signed ? extended : extended & 0xffffu;
@@ -35,6 +51,6 @@ struct Portable : EightLanes {
 
 }  // namespace
 
-Walk portable_walk(int rule) { return walk_of<Portable>(rule, Rules{}); }
+Loops portable_loops(int rule) { return loops_of<Portable>(rule, Rules{}); }
 
 }  // namespace layerwise

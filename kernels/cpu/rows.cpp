@@ -16,7 +16,7 @@ constexpr Index kPrefetchedBytes = 1024;  // of each stream; the loops prefetch 
 
 struct ThreadWorker {
   const RowLaunch& rows;
-  Walk walk_range;
+  Loops loops;
 
   template <Dtype dtype>
   void add(const char* values, float* total) const {
@@ -36,7 +36,7 @@ struct ThreadWorker {
     }
   }
 
-  Sums walk(const Job& job) const { return walk_range(job, 0, rows.row.size); }
+  Sums walk(const Job& job) const { return loops.walk(job, 0, rows.row.size); }
 };
 
 // Touched rows are scattered, so no hardware prefetcher can see the next one coming.
@@ -60,7 +60,8 @@ LW_INLINE void prefetch_row(const RowLaunch& rows, Index position) {
 template <class R>
 void step_rows(const CpuRowLaunch& launch) {
   const RowLaunch& rows = launch.rows;
-  const ThreadWorker worker = {rows, choose_walk(launch.rule, launch.portable)};
+  const ThreadWorker worker = {
+      rows, choose_loops(launch.rule, std::min(launch.widest_bits, kWidestForFloat32))};
   on_threads(rows.count > kRowsPerTurn ? launch.threads : 1, [&] {
     if (!rows.step.passes) {
 #pragma omp for schedule(dynamic, kSegmentsPerTurn) nowait

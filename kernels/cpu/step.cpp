@@ -6,12 +6,8 @@
 
 #include <algorithm>
 
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
-
 #include "cpu/launch.h"
-#include "job.h"
+#include "one_pass.h"
 
 namespace layerwise {
 namespace {
@@ -19,12 +15,16 @@ namespace {
 // Below this, waking a thread takes longer than the work that it would do.
 constexpr Index kElementsPerThread = 16384;
 constexpr int kSmallLayersPerTurn = 8;
+constexpr int kSampleSize = 64;  // elements from which a chunk guesses whether it will be clipped
 
 template <class R>
 class CpuStep {
  public:
   explicit CpuStep(const CpuLaunch& launch)
-      : launch_(launch), step_(launch.step), walk_(choose_walk(launch.rule, launch.portable)) {
+      : launch_(launch),
+        step_(launch.step),
+        loops_(choose_loops(launch.rule, std::min(launch.widest_bits, kWidestForFloat32))),
+        compact_loops_(choose_loops(launch.rule, launch.widest_bits)) {
     Index elements = 0;
     for (int layer = 0; layer < step_.layer_count; ++layer) elements += size(layer);
     threads_ = elements < 2 * kElementsPerThread ? 1 : launch.threads;
@@ -152,7 +152,33 @@ class CpuStep {
     if (is_idle<R>(job)) return;
     const Index begin = Index{chunk} * launch_.chunk_size;
     const Index end = std::min(begin + launch_.chunk_size, size(layer));
-    step_.partials[step_.layers[layer].first_chunk + chunk] = walk_(job, begin, end);
+    const int place = step_.layers[layer].first_chunk + chunk;
+    if (pass != kSurvey && tries_one_pass<R>(step_, step_.layers[layer], settings(layer))) {
+      run_with_guess(settings(layer), pass, job, begin, end, place);
+    } else {
+      step_.partials[place] = walk(job, begin, end);
+    }
+  }
+
+  void run_with_guess(const Settings& settings, Pass pass, Job job, Index begin, Index end,
+                      int place) {
+    bool& stepped = step_.stepped[place];
+    Sums& sums = step_.partials[place];
+    if (pass == kMeasure) {
+      const int count = std::min<Index>(end - begin, kSampleSize);
+      stepped = looks_unclipped(settings, loops_.sample(job, begin, begin + count), count);
+      if (stepped) step_at_once(job);
+    } else if (stepped) {
+      sums = take_excess_back(job, settings, sums);
+      if (job.ratio != 1) walk(job, begin, end);
+      return;
+    }
+    sums = walk(job, begin, end);
+  }
+
+  Sums walk(const Job& job, Index begin, Index end) const {
+    const bool reads_compact = R::kMoments > 0 && is_compact(job.format) && !only_reads(job.stage);
+    return (reads_compact ? compact_loops_ : loops_).walk(job, begin, end);
   }
 
   void add_chunks(int layer, Pass pass) {
@@ -164,7 +190,7 @@ class CpuStep {
 
   const CpuLaunch& launch_;
   const Step& step_;
-  const Walk walk_;
+  const Loops loops_, compact_loops_;
   int threads_;
   int shared_count_ = 0;  // this many of the largest layers are split among the threads
   int first_small_;       // from this rank on, a layer is one chunk
@@ -179,17 +205,5 @@ void step_by_rule(const CpuLaunch& launch, RuleList<R...>) {
 }  // namespace
 
 void step_on_cpu(const CpuLaunch& launch) { step_by_rule(launch, Rules{}); }
-
-Walk choose_walk(int rule, [[maybe_unused]] bool portable) {
-#ifdef __x86_64__
-  static const bool has_avx2 = [] {
-    unsigned a, b, c, d;  // older compilers have no name for F16C in __builtin_cpu_supports
-    const bool has_f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-    return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  }();
-  if (has_avx2 && !portable) return avx2_walk(rule);
-#endif
-  return portable_walk(rule);
-}
 
 }  // namespace layerwise

@@ -25,8 +25,8 @@ struct RowWalk {
     for (Index column = first_column(); column < width; column += kWarpStride) {
       const int count = pack_count(column, width);
       Squares<Scalar> squares = {};
-      const auto packs = Walk::template load<false>(job, job.format, column, count);
-      Walk::template finish<false>(job, job.format, column, count, packs, squares);
+      const auto packs = Walk::template load<false>(job, as_built<R>(job.format), column, count);
+      Walk::template finish<false>(job, as_built<R>(job.format), column, count, packs, squares);
       sums = sums + widened(squares);
     }
     return sums;

@@ -2,10 +2,12 @@
 //
 // Blocks draw work items from a queue by ticket. The host orders the queue so that an item waits
 // only on earlier ones, and only running blocks hold tickets, so a grid of any size finishes.
-// The host defines RULE, THREADS, CHUNK, BLOCKS_PER_SM, PAYLOAD_WORDS and SPIN_LIMIT.
+// The host defines RULE, WEIGHTS, MOMENTS, THREADS, CHUNK, BLOCKS_PER_SM, PAYLOAD_WORDS and
+// SPIN_LIMIT.
 
 #include "cuda/sync.h"
 #include "cuda/walk.h"
+#include "one_pass.h"
 
 namespace layerwise {
 
@@ -14,11 +16,16 @@ using Word = unsigned long long;
 struct Item {
   int layer;
   int chunk;
+  int chunk_count;  // a pass that reads little takes several, as claiming an item costs time too
   Pass pass;
+  unsigned run_end;  // the next item of another layer or pass
+  bool is_first;     // of this layer and pass
 };
 
-// Then one for each pass of each layer. All are zero between launches.
+// All are zero between launches.
 enum Counter { kNextTicket, kBlocksDone, kLayersSurveyed, kFirstLayerCounter };
+// Each layer has one for each pass, and then these.
+enum LayerCounter { kChunksNotStepped = kPassCount, kLayerCounterCount };
 
 struct Launch {
   Step step;
@@ -38,16 +45,18 @@ struct Upload {
 
 // What the leader works out for its block.
 struct Assignment {
-  enum Kind {
-    kWork,
-    kMissing,  // the layer has no gradient, so its first chunk reports sums of zero for all
-    kIdle,
-    kQueueEmpty,
-  } kind;
   Item item;
   Job job;
-  int size;
-  Dtype regular_dtype;
+  const Settings* settings;
+  Sums known_sums;
+  int size;             // of all the item's chunks
+  int expected_chunks;  // that complete the layer's sums
+  bool is_regular;
+  bool is_done;  // the queue is empty
+  bool guesses;  // whether the chunk can take its whole step at once
+  bool walks;
+  bool reports;
+  bool has_known_sums;  // they are reported in place of those of the walk
 };
 
 struct Shared {
@@ -55,37 +64,39 @@ struct Shared {
   BlockScratch scratch;
 };
 
-LW_INLINE unsigned* counter_of(const Launch& launch, Pass pass, int layer) {
-  return launch.counters + kFirstLayerCounter + static_cast<Index>(layer) * kPassCount + pass;
+LW_INLINE unsigned* counter_of(const Launch& launch, int which, int layer) {
+  return launch.counters + kFirstLayerCounter + static_cast<Index>(layer) * kLayerCounterCount +
+         which;
 }
 
 LW_INLINE const Word* payload_of(const Launch& launch) {
   return launch.uploaded ? launch.uploaded : launch.payload;
 }
 
-// Leader only. Takes the next item and waits for the sums that it needs.
-LW_INLINE Assignment::Kind claim(const Launch& launch, Assignment& assignment) {
+// Leader only. Waits for the sums that an item needs, and works out what to do. Returns false if
+// the layer's other items of this pass have nothing to do.
+LW_INLINE bool assign(const Launch& launch, Assignment& assignment) {
   const Step& step = launch.step;
-  const unsigned ticket = atomicAdd(launch.counters + kNextTicket, 1u);
-  if (ticket >= launch.item_count) return Assignment::kQueueEmpty;
-
-  const Item item = launch.items[ticket];
+  const Item item = assignment.item;
   const Layer& layer = step.layers[item.layer];
   const Word* payload = payload_of(launch);
   const Address gradient = payload[layer.parameter];
   const Settings& settings =
       reinterpret_cast<const Settings*>(payload + launch.parameter_count)[layer.group];
-  assignment.item = item;
-  if (gradient == kNoGradient) {
-    const bool reports = item.chunk == 0 && keeps_sums(step, settings, item.pass);
-    return reports ? Assignment::kMissing : Assignment::kIdle;
+  if (gradient == kNoGradient) {  // one item reports sums of zero for all
+    assignment.item.chunk = 0;
+    assignment.item.chunk_count = assignment.expected_chunks = 1;
+    assignment.known_sums = {};
+    assignment.has_known_sums = true;
+    assignment.reports = item.is_first && keeps_sums(step, settings, item.pass);
+    return false;
   }
 
   if (item.pass != kSurvey) {
     if (step.guarded && runs(step, kSurvey)) {
       await_result(launch.counters + kLayersSurveyed, step.layer_count);
     }
-    if (is_skipped(step)) return Assignment::kIdle;
+    if (is_skipped(step)) return false;
   }
   if (item.pass == kApply && settings.measure != Measure::kNone &&
       runs(step, ratio_pass(settings))) {
@@ -93,42 +104,96 @@ LW_INLINE Assignment::Kind claim(const Launch& launch, Assignment& assignment) {
   }
 
   const Index start = static_cast<Index>(item.chunk) * CHUNK;
-  const Job job = make_job<RULE>(step, layer, gradient, start, settings, item.pass,
-                                 sums_of(step, ratio_pass(settings), item.layer));
+  Job job = make_job<RULE>(step, layer, gradient, start, settings, item.pass,
+                           sums_of(step, ratio_pass(settings), item.layer));
   if (item.pass == kApply && item.chunk == 0) step.ratios[item.layer] = job.ratio;
-  if (is_idle<RULE>(job)) return Assignment::kIdle;
+  if (is_idle<RULE>(job)) return false;
 
-  assignment.regular_dtype = regular_dtype<RULE>(job);
-  assignment.size = layer.size - start < CHUNK ? layer.size - start : CHUNK;
+  assignment.walks = true;
+  assignment.reports = job.keeps_sums;
+  if (item.pass != kSurvey && tries_one_pass<RULE>(step, layer, settings)) {
+    const int place = layer.first_chunk + item.chunk;
+    assignment.guesses = item.pass == kMeasure;
+    if (item.pass == kApply && step.stepped[place]) {
+      assignment.known_sums = take_excess_back(job, settings, step.partials[place]);
+      assignment.has_known_sums = true;
+      assignment.walks = job.ratio != 1;
+      const unsigned* others = counter_of(launch, kChunksNotStepped, item.layer);
+      if (!assignment.walks && !assignment.reports && poll(others) == 0) return false;
+    }
+  }
+  assignment.settings = &settings;
+  assignment.expected_chunks = layer.chunk_count;
+  assignment.is_regular = is_regular<RULE>(job);
+  const int room = item.chunk_count * CHUNK;
+  assignment.size = layer.size - start < room ? layer.size - start : room;
   assignment.job = job;
-  return Assignment::kWork;
+  return true;
 }
 
-// Returns this thread's share of the sums.
-LW_INLINE Sums work_on(const Assignment& assignment) {
+// Leader only. Takes the next item. A run of items with nothing to do costs no ticket each.
+LW_INLINE void claim(const Launch& launch, Assignment& assignment) {
+  const unsigned ticket = atomicAdd(launch.counters + kNextTicket, 1u);
+  assignment.is_done = ticket >= launch.item_count;
+  if (assignment.is_done) return;
+  assignment.item = launch.items[ticket];
+  assignment.guesses = assignment.walks = assignment.reports = assignment.has_known_sums = false;
+  if (!assign(launch, assignment))
+    atomicMax(launch.counters + kNextTicket, assignment.item.run_end);
+}
+
+// Each thread samples its first element, and the leader decides.
+LW_INLINE void guess(const Launch& launch, Assignment& assignment, BlockScratch& scratch) {
+  WideSquares squares = {};
+  const int index = threadIdx.x * kPackSize;
+  if (index < assignment.size) add_to_sample<RULE>(assignment.job, index, squares);
+  const Sums sample = block_sum(squares.sums, scratch);
+  if (is_leader()) {
+    const Item item = assignment.item;
+    const int count = assignment.size < kTileSize ? (assignment.size - 1) / kPackSize + 1 : THREADS;
+    const bool steps = looks_unclipped(*assignment.settings, sample, count);
+    launch.step.stepped[launch.step.layers[item.layer].first_chunk + item.chunk] = steps;
+    if (steps) step_at_once(assignment.job);
+    if (!steps) atomicAdd(counter_of(launch, kChunksNotStepped, item.layer), 1u);
+  }
+  __syncthreads();
+}
+
+// Returns this thread's share of the sums of one of the item's chunks.
+LW_INLINE Sums walk_chunk(const Assignment& assignment, int part) {
   const Job& job = assignment.job;
-  const Sums sums = walk_stage<ChunkWalk, RULE>(job, assignment.size, assignment.regular_dtype);
+  const int begin = part * CHUNK;
+  const int size = assignment.size - begin < CHUNK ? assignment.size - begin : CHUNK;
+  const Sums sums = walk_stage<ChunkWalk, RULE>(job, begin, size, assignment.is_regular);
   if (!has_overflowed(job, sums)) return sums;
-  const int first = threadIdx.x * kPackSize;
-  return without_overflow<RULE>(job, sums, first, assignment.size, kPackSize, kTileSize);
+  const int first = begin + threadIdx.x * kPackSize;
+  return without_overflow<RULE>(job, sums, first, begin + size, kPackSize, kTileSize);
 }
 
-// Stores a chunk's sums. The block that completes a layer adds its chunks in index order, and the
-// one that completes the survey adds the layers.
-LW_INLINE void report(const Launch& launch, const Assignment& assignment, Sums sums,
-                      BlockScratch& scratch) {
+LW_INLINE void work(const Launch& launch, const Assignment& assignment, BlockScratch& scratch) {
+  LW_ROLLED
+  for (int part = 0; part < assignment.item.chunk_count; ++part) {
+    Sums sums = assignment.walks ? walk_chunk(assignment, part) : Sums{};
+    if (!assignment.reports) continue;
+    if (part > 0) __syncthreads();  // the leader has read the last chunk's warps
+    sums = block_sum(sums, scratch);
+    if (!is_leader()) continue;
+    const int place = launch.step.layers[assignment.item.layer].first_chunk + assignment.item.chunk;
+    launch.step.partials[place + part] = assignment.has_known_sums ? assignment.known_sums : sums;
+  }
+}
+
+// Counts an item's chunks in. The block that completes a layer adds its chunks in index order, and
+// the one that completes the survey adds the layers.
+LW_INLINE void report(const Launch& launch, const Assignment& assignment, BlockScratch& scratch) {
   const Item item = assignment.item;
   const Step& step = launch.step;
-  const Layer& layer = step.layers[item.layer];
-  const int chunk_count = assignment.kind == Assignment::kMissing ? 1 : layer.chunk_count;
-  Sums* partials = step.partials + layer.first_chunk;
+  const int chunk_count = assignment.expected_chunks;
   unsigned* counter = counter_of(launch, item.pass, item.layer);
+  if (!arrive(counter, chunk_count, scratch, item.chunk_count)) return;
 
-  sums = block_sum(sums, scratch);
-  if (is_leader()) partials[item.chunk] = sums;
-  if (!arrive(counter, chunk_count, scratch)) return;
-
-  sums = block_sum(partials, chunk_count, scratch);
+  const Sums* partials = step.partials + step.layers[item.layer].first_chunk;
+  Sums sums = block_sum(partials, chunk_count, scratch);
   if (is_leader()) {
     sums_of(step, item.pass, item.layer) = sums;
     release(counter);
@@ -151,7 +216,7 @@ LW_INLINE void close_step(const Launch& launch) {
   for (int layer = threadIdx.x; layer < step.layer_count; layer += THREADS) {
     const Layer& row = step.layers[layer];
     if (stepped) count_step(row, payload_of(launch)[row.parameter]);
-    for (int pass = 0; pass < kPassCount; ++pass) *counter_of(launch, Pass(pass), layer) = 0;
+    for (int which = 0; which < kLayerCounterCount; ++which) *counter_of(launch, which, layer) = 0;
   }
   if (threadIdx.x < kFirstLayerCounter) launch.counters[threadIdx.x] = 0;
 }
@@ -161,14 +226,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   LW_SHARED(Shared, shared);
   Assignment& assignment = shared.assignment;
   while (true) {
-    if (is_leader()) assignment.kind = claim(launch, assignment);
+    if (is_leader()) claim(launch, assignment);
     __syncthreads();
-    if (assignment.kind == Assignment::kQueueEmpty) break;
-    if (assignment.kind != Assignment::kIdle) {
-      const bool is_missing = assignment.kind == Assignment::kMissing;
-      const Sums sums = is_missing ? Sums{} : work_on(assignment);
-      if (is_missing || assignment.job.keeps_sums) report(launch, assignment, sums, shared.scratch);
-    }
+    if (assignment.is_done) break;
+    if (assignment.guesses) guess(launch, assignment, shared.scratch);
+    work(launch, assignment, shared.scratch);
+    if (assignment.reports) report(launch, assignment, shared.scratch);
     __syncthreads();  // before the leader overwrites the assignment
   }
   if (arrive(launch.counters + kBlocksDone, gridDim.x, shared.scratch)) close_step(launch);

@@ -49,15 +49,16 @@ LW_INLINE Sums block_sum(const Sums* terms, int count, BlockScratch& scratch) {
 }
 
 // Leader only. Counts in everything that the block wrote before its last barrier.
-LW_INLINE unsigned release(unsigned* counter) {
+LW_INLINE unsigned release(unsigned* counter, unsigned contributions = 1) {
   __threadfence();
-  return atomicAdd(counter, 1u) + 1;
+  return atomicAdd(counter, contributions) + contributions;
 }
 
 // True in the block that makes the last of `expected` contributions. It may then read them all.
-LW_INLINE bool arrive(unsigned* counter, unsigned expected, BlockScratch& scratch) {
+LW_INLINE bool arrive(unsigned* counter, unsigned expected, BlockScratch& scratch,
+                      unsigned contributions = 1) {
   if (is_leader()) {
-    scratch.arrived_last = release(counter) == expected;
+    scratch.arrived_last = release(counter, contributions) == expected;
     if (scratch.arrived_last) __threadfence();
   }
   __syncthreads();

@@ -1,7 +1,8 @@
-// How one CUDA block moves one chunk through memory. THREADS and CHUNK come from the host.
+// How one CUDA block moves one chunk through memory. THREADS, CHUNK, WEIGHTS and MOMENTS come from
+// the host.
 #pragma once
 
-#include "overflow.h"
+#include "wide_sums.h"
 
 namespace layerwise {
 
@@ -9,6 +10,12 @@ constexpr int kPackSize = 4;                    // elements in one access: 128 b
 constexpr int kTileSize = THREADS * kPackSize;  // elements in one access by the whole block
 constexpr int kMostTilesInFlight = 4;
 static_assert(CHUNK % (kTileSize * kMostTilesInFlight) == 0, "a chunk must hold whole rounds");
+
+// The fast loops are built only for the dtypes that most of a table has, as each takes seconds to
+// compile. Unless that of the moments is a compact one, the table has no compact moments at all.
+constexpr Dtype kUsualWeights = static_cast<Dtype>(WEIGHTS);
+constexpr Dtype kUsualMoments = static_cast<Dtype>(MOMENTS);
+constexpr int kLanesPerCodeBlock = kCodeBlockSize / kPackSize;
 
 // Four stored values, exactly as they lie in memory. Unpacking is left until they are used,
 // because touching a loaded value stalls the thread and keeps its next load from being issued.
@@ -22,6 +29,7 @@ struct alignas(8) HalfPack {
 
 LW_INLINE unsigned lane_of(const Pack& pack, Dtype dtype, int lane) {
   if (byte_width(dtype) == 4) return pack.word[lane];
+  if (byte_width(dtype) == 1) return pack.word[0] >> lane * 8 & 0xffu;
   const unsigned short half = pack.word[lane / 2] >> lane % 2 * 16;
   return dtype == Dtype::kInt16 ? static_cast<short>(half) : half;
 }
@@ -30,6 +38,8 @@ LW_INLINE unsigned lane_of(const Pack& pack, Dtype dtype, int lane) {
 LW_INLINE void set_lane(Pack& pack, Dtype dtype, int lane, unsigned value) {
   if (byte_width(dtype) == 4) {
     pack.word[lane] = value;
+  } else if (byte_width(dtype) == 1) {
+    pack.word[0] |= (value & 0xffu) << lane * 8;
   } else {
     pack.word[lane / 2] |= (value & 0xffffu) << lane % 2 * 16;
   }
@@ -73,6 +83,7 @@ LW_INLINE Pack load_pack(const char* address, Dtype dtype, int count) {
   const bool wide = byte_width(dtype) == 4;
   if (is_one_access<regular>(address, dtype, count)) {
     if (wide) return *reinterpret_cast<const Pack*>(address);
+    if (byte_width(dtype) == 1) return {{*reinterpret_cast<const unsigned*>(address)}};
     const HalfPack half = *reinterpret_cast<const HalfPack*>(address);
     return {{half.word[0], half.word[1]}};
   }
@@ -80,9 +91,7 @@ LW_INLINE Pack load_pack(const char* address, Dtype dtype, int count) {
   LW_UNROLL
   for (int lane = 0; lane < kPackSize; ++lane) {
     if (lane >= count) break;
-    set_lane(pack, dtype, lane,
-             wide ? reinterpret_cast<const unsigned*>(address)[lane]
-                  : reinterpret_cast<const unsigned short*>(address)[lane]);
+    set_lane(pack, dtype, lane, load_one(address, dtype, lane));
   }
   return pack;
 }
@@ -93,6 +102,8 @@ LW_INLINE void store_pack(char* address, Dtype dtype, int count, const Pack& pac
   if (is_one_access<regular>(address, dtype, count)) {
     if (wide) {
       *reinterpret_cast<Pack*>(address) = pack;
+    } else if (byte_width(dtype) == 1) {
+      *reinterpret_cast<unsigned*>(address) = pack.word[0];
     } else {
       *reinterpret_cast<HalfPack*>(address) = {{pack.word[0], pack.word[1]}};
     }
@@ -103,10 +114,35 @@ LW_INLINE void store_pack(char* address, Dtype dtype, int count, const Pack& pac
     if (lane >= count) break;
     if (wide) {
       reinterpret_cast<unsigned*>(address)[lane] = lane_of(pack, dtype, lane);
+    } else if (byte_width(dtype) == 1) {
+      address[lane] = lane_of(pack, dtype, lane);
     } else {
       reinterpret_cast<unsigned short*>(address)[lane] = lane_of(pack, dtype, lane);
     }
   }
+}
+
+// Of the threads that share a block of 8-bit moments, only the first touches its exponents.
+LW_INLINE bool leads_code_block() { return threadIdx.x % kLanesPerCodeBlock == 0; }
+
+LW_INLINE Exponents from_block_leader(Exponents exponents) {
+  return __shfl_xor_sync(~0u, exponents, threadIdx.x % kLanesPerCodeBlock);
+}
+
+LW_INLINE Exponents largest_in_block(Exponents exponents) {
+  LW_UNROLL
+  for (int distance = kLanesPerCodeBlock / 2; distance > 0; distance /= 2) {
+    const Exponents other = __shfl_xor_sync(~0u, exponents, distance);
+    exponents = Scalar::larger(exponents & 0xffffu, other & 0xffffu) |
+                (Scalar::larger(exponents, other) & 0xffff0000u);
+  }
+  return exponents;
+}
+
+// Tells the compiler what the host has promised about a format.
+template <class R>
+LW_INLINE Format as_built(Format format) {
+  return kUsualMoments == Dtype::kFloat32 ? with_moments<R>(format, Dtype::kFloat32) : format;
 }
 
 // A thread sees the same elements in the same order on the regular and the irregular path, so no
@@ -118,7 +154,13 @@ struct ChunkWalk {
 
   struct Packs {
     Pack of[kStreamCount];
+    Exponents exponents;
   };
+
+  static LW_INLINE bool is_coded(Format format) {
+    return kUsualMoments != Dtype::kFloat32 && R::kMoments > 0 && R::reads(stage, kFirst) &&
+           has_codes(format);
+  }
 
   template <bool regular>
   static LW_INLINE Packs load(const Job& job, Format format, Index index, int count) {
@@ -129,6 +171,9 @@ struct ChunkWalk {
       if (!R::reads(stage, stream) || dtype == Dtype::kAbsent) continue;
       const char* address = element_address(job.data[stream], dtype, index);
       packs.of[stream] = load_pack<regular>(address, dtype, count);
+    }
+    if (is_coded(format) && count > 0 && leads_code_block()) {
+      packs.exponents = load_exponents<R>(job, index);
     }
     return packs;
   }
@@ -142,10 +187,26 @@ struct ChunkWalk {
     for (int stream = 0; stream < kStreamCount; ++stream) {
       unpack(loaded.of[stream], format.dtype[stream], stream, elements);
     }
+    Exponents exponents = is_coded(format) ? from_block_leader(loaded.exponents) : 0;
+    Moments<Scalar> moments[kPackSize];
+    LW_UNROLL
+    for (int lane = 0; lane < kPackSize; ++lane) {
+      moments[lane] = open_moments<R, stage>(job, format, elements[lane], exponents);
+    }
+    if (is_coded(format) && advances(stage)) {
+      Largest<Scalar> largest = {};
+      LW_UNROLL
+      for (int lane = 0; lane < kPackSize; ++lane) {
+        if (regular || lane < count) largest.add(moments[lane]);
+      }
+      exponents = largest_in_block(exponents_for(largest.first, largest.second));
+      if (count > 0 && leads_code_block()) store_exponents<R>(job, index, exponents);
+    }
     LW_UNROLL
     for (int lane = 0; lane < kPackSize; ++lane) {
       if (!regular && lane >= count) break;
-      R::template transform<stage>(job.coefficients, format, elements[lane], squares);
+      close_element<R, stage>(job, format, elements[lane], moments[lane], exponents, index + lane,
+                              squares);
     }
     LW_UNROLL
     for (int stream = 0; stream < kStreamCount; ++stream) {
@@ -157,13 +218,12 @@ struct ChunkWalk {
   }
 
   // Whole rounds of aligned tiles, all loaded before any is used. Returns where it stopped.
-  template <Dtype dtype>
-  static LW_INLINE int run_regular(const Job& job, int size, Squares<Scalar>& squares) {
-    constexpr Format format = R::usual_format(dtype);
+  static LW_INLINE int run_regular(const Job& job, int begin, int size, Squares<Scalar>& squares) {
+    constexpr Format format = with_moments<R>(R::usual_format(kUsualWeights), kUsualMoments);
     constexpr int kRoundSize = kTilesInFlight * kTileSize;
-    const int end = size / kRoundSize * kRoundSize;
+    const int end = begin + size / kRoundSize * kRoundSize;
     LW_ROLLED
-    for (int index = threadIdx.x * kPackSize; index < end; index += kRoundSize) {
+    for (int index = begin + threadIdx.x * kPackSize; index < end; index += kRoundSize) {
       Packs packs[kTilesInFlight];
       LW_UNROLL
       for (int tile = 0; tile < kTilesInFlight; ++tile) {
@@ -177,38 +237,32 @@ struct ChunkWalk {
     return end;
   }
 
-  // Returns this thread's share of the sums. `job.data` points at the chunk.
-  static LW_INLINE Sums run(const Job& job, int size, Dtype regular_dtype) {
+  // Returns this thread's share of the sums.
+  static LW_INLINE Sums run(const Job& job, int begin, int size, bool is_regular) {
     Squares<Scalar> squares = {};
-    int done = 0;
-    if (regular_dtype == Dtype::kFloat32) {
-      done = run_regular<Dtype::kFloat32>(job, size, squares);
-    } else if (regular_dtype == Dtype::kBfloat16) {
-      done = run_regular<Dtype::kBfloat16>(job, size, squares);
-    } else if (regular_dtype == Dtype::kFloat16) {
-      done = run_regular<Dtype::kFloat16>(job, size, squares);
-    }
+    const int done = is_regular ? run_regular(job, begin, size, squares) : begin;
     LW_ROLLED
-    for (int index = done + threadIdx.x * kPackSize; index < size; index += kTileSize) {
-      const Packs packs = load<false>(job, job.format, index, size - index);
+    for (int tile = done; tile < begin + size; tile += kTileSize) {  // a whole warp goes through it
+      const int index = tile + threadIdx.x * kPackSize, count = begin + size - index;
+      const Packs packs = load<false>(job, as_built<R>(job.format), index, count);
       asm volatile("" ::: "memory");  // reread the job from shared memory, or registers spill
-      finish<false>(job, job.format, index, size - index, packs, squares);
+      finish<false>(job, as_built<R>(job.format), index, count, packs, squares);
     }
     return widened(squares);
   }
 };
 
-// The job's weight dtype if the regular path applies to it, and otherwise kAbsent.
 template <class R>
-LW_INLINE Dtype regular_dtype(const Job& job) {
-  const Dtype weight_dtype = job.format.dtype[kWeight];
-  bool regular = is_usual<R>(weight_dtype, job.format);
+LW_INLINE bool is_regular(const Job& job) {
+  bool regular = is_usual<R>(kUsualWeights, job.format);
+  if (R::kMoments > 0 && !only_reads(job.stage))
+    regular &= job.format.dtype[kFirst] == kUsualMoments;
   LW_UNROLL
   for (int stream = 0; stream < kStreamCount; ++stream) {
     const Dtype dtype = job.format.dtype[stream];
     regular &= dtype == Dtype::kAbsent || is_pack_aligned(job.data[stream], dtype);
   }
-  return regular ? weight_dtype : Dtype::kAbsent;
+  return regular;
 }
 
 }  // namespace layerwise

@@ -53,7 +53,7 @@ PyObject* rule_index(PyObject*, PyObject* name) {
 }
 
 PyObject* instruction_set(PyObject*, PyObject*) {
-  return PyUnicode_FromString(choose_walk(0, false) == portable_walk(0) ? "portable" : "AVX2");
+  return PyUnicode_FromString(choose_loops(0, 512).name);
 }
 
 // Whether each is None, or a list of `count` items.

@@ -10,6 +10,11 @@ struct Adam : Rule<Adam> {
   static constexpr int kMoments = 2;
   static constexpr bool kDirectionReadsGradient = false;
 
+  // |m| / sqrt(v) has a bound if m forgets faster than sqrt(v) does. It is about 7 by default.
+  static LW_INLINE bool has_bounded_direction(const Settings& settings) {
+    return settings.eps > 0 && settings.momentum * settings.momentum < 0.99f * settings.beta2;
+  }
+
   static LW_INLINE void fold(const Settings& settings, float steps_taken, Coefficients& c) {
     // expm1 keeps the digits that 1 - beta^t cancels in the first steps.
     const float correction1 = -expm1f((steps_taken + 1) * settings.log_beta1);

@@ -27,7 +27,8 @@ struct RescaleGradient : Rule<RescaleGradient> {
 
   template <Stage, class L, class Total>
   static LW_INLINE void step(const Coefficients&, Format format, typename L::Real,
-                             typename L::Real gradient, Element<L>& element, Total& squares) {
+                             typename L::Real gradient, const Moments<L>&, Element<L>& element,
+                             Total& squares) {
     squares.add(kResultSum, gradient);
     element.stored[kOutput] = encode<L>(format.dtype[kOutput], gradient);
   }
@@ -36,6 +37,7 @@ struct RescaleGradient : Rule<RescaleGradient> {
 // Shrinks a step that has been taken. kFirst holds the weights from before it.
 struct RescaleUpdate : Rule<RescaleUpdate> {
   static constexpr const char* kName = "RescaleUpdate";
+  static constexpr int kMoments = 0;
   static constexpr bool kMeasureIncludesLr = true;
 
   static LW_INLINE constexpr bool reads(Stage, int stream) {
@@ -57,7 +59,7 @@ struct RescaleUpdate : Rule<RescaleUpdate> {
 
   template <Stage stage, class L, class Total>
   static LW_INLINE void transform(const Coefficients& c, Format format, Element<L>& element,
-                                  Total& squares) {
+                                  const Moments<L>&, Total& squares) {
     const Dtype dtype = format.dtype[kWeight];
     const auto before = decode<L>(dtype, element.stored[kFirst]);
     auto after = decode<L>(dtype, element.stored[kWeight]);

@@ -23,6 +23,7 @@ struct Coefficients {
   float eps_outside;
   float decoupled_decay;
   float rate;
+  bool measures_direction;  // in kWholeStep, rather than the change made
 };
 
 // What a pass does to a layer. Measuring an update splits a step in two: kAdvance, then kFinish,
@@ -31,13 +32,12 @@ enum class Stage {
   kGradientNorm,
   kNorms,
   kAdvance,
-  kAdvancedNorms,  // the sums of kAdvance once more, from the moments that it stored
   kFinish,
   kWholeStep,
 };
 
 LW_INLINE constexpr bool only_reads(Stage stage) {
-  return stage == Stage::kGradientNorm || stage == Stage::kNorms || stage == Stage::kAdvancedNorms;
+  return stage == Stage::kGradientNorm || stage == Stage::kNorms;
 }
 LW_INLINE constexpr bool advances(Stage stage) {
   return stage == Stage::kAdvance || stage == Stage::kWholeStep;
@@ -105,6 +105,9 @@ struct Rule {
   // Whether applying this ratio would change nothing.
   static LW_INLINE bool is_idle(float) { return false; }
 
+  // Whether no element of the direction can be large, so that a step can be taken back accurately.
+  static LW_INLINE bool has_bounded_direction(const Settings&) { return false; }
+
   static LW_INLINE Coefficients coefficients(const Settings& settings, Ratio ratio,
                                              float clip_factor, float steps_taken) {
     const float decay = ratio.fell_back && settings.bare_at_zero ? 0 : settings.weight_decay;
@@ -124,11 +127,27 @@ struct Rule {
     return c;
   }
 
-  // Takes an element through a stage. The caller loads the streams that the stage `reads`, leaves
-  // the others zero, and stores those that it `writes`.
+  // The gradient after the global clip, with any coupled weight decay.
+  template <class L>
+  static LW_INLINE typename L::Real decayed(const Coefficients& c, typename L::Real weight,
+                                            typename L::Real unscaled) {
+    const auto clipped = c.signed_clip * unscaled;
+    return c.coupled_decay != 0 ? L::multiply_add(c.coupled_decay, weight, clipped) : clipped;
+  }
+
+  template <class L>
+  static LW_INLINE void advance_moments(const Coefficients& c, Format format,
+                                        const Element<L>& element, Moments<L>& moments) {
+    const auto unscaled = c.unscale * decode<L>(format.dtype[kGradient], element.stored[kGradient]);
+    const auto weight = join_weight<L>(format, element.stored[kWeight], element.stored[kRemainder]);
+    // The two terms may nearly cancel, so the ratio multiplies their sum and not each of them.
+    Self::advance(c, c.gradient_factor * decayed<L>(c, weight, unscaled), moments);
+  }
+
+  // Takes an element through a stage, once its moments have advanced if they do in that stage.
   template <Stage stage, class L, class Total>
   static LW_INLINE void transform(const Coefficients& c, Format format, Element<L>& element,
-                                  Total& squares) {
+                                  const Moments<L>& moments, Total& squares) {
     auto& stored = element.stored;
     const auto unscaled = c.unscale * decode<L>(format.dtype[kGradient], stored[kGradient]);
     if (stage != Stage::kFinish) squares.add(kGradientSum, unscaled);
@@ -136,29 +155,23 @@ struct Rule {
 
     const auto weight = join_weight<L>(format, stored[kWeight], stored[kRemainder]);
     if (stage != Stage::kFinish) squares.add(kWeightSum, weight);
-    // The two terms may nearly cancel, so the ratio multiplies their sum and not each of them.
-    auto decayed = c.signed_clip * unscaled;
-    if (c.coupled_decay != 0) decayed = L::multiply_add(c.coupled_decay, weight, decayed);
-    if (stage == Stage::kNorms) return squares.add(kResultSum, decayed);
-    Self::template step<stage>(c, format, weight, c.gradient_factor * decayed, element, squares);
+    const auto gradient = decayed<L>(c, weight, unscaled);
+    if (stage == Stage::kNorms) return squares.add(kResultSum, gradient);
+    Self::template step<stage>(c, format, weight, c.gradient_factor * gradient, moments, element,
+                               squares);
   }
 
   template <Stage stage, class L, class Total>
   static LW_INLINE void step(const Coefficients& c, Format format, typename L::Real weight,
-                             typename L::Real gradient, Element<L>& element, Total& squares) {
+                             typename L::Real gradient, const Moments<L>& moments,
+                             Element<L>& element, Total& squares) {
     auto& stored = element.stored;
-    Moments<L> moments = {L::real(stored[kFirst]), L::real(stored[kSecond])};
-    if (advances(stage)) {
-      Self::advance(c, gradient, moments);
-      stored[kFirst] = without_denormals<L>(moments.first);
-      stored[kSecond] = without_denormals<L>(moments.second);
-      moments = {L::real(stored[kFirst]), L::real(stored[kSecond])};
-    }
     const auto update = Self::direction(c, weight, gradient, moments);
     if (!applies(stage)) return squares.add(kResultSum, update);
 
     const auto stepped = L::multiply_add(-c.rate, update, weight);
-    squares.add(kResultSum, stepped - weight);
+    const bool of_direction = stage == Stage::kWholeStep && c.measures_direction;
+    squares.add(kResultSum, of_direction ? update : stepped - weight);
     split_weight<L>(format, stepped, stored[kWeight], stored[kRemainder]);
     stored[kOutput] = encode<L>(format.dtype[kOutput], stepped);
   }

@@ -13,7 +13,14 @@ from .._rules.settings import FLOAT32_MAX, Controls, Pass, Settings
 NO_GRADIENT = 1  # in place of a gradient's address
 POINTER = "u8"
 STREAMS = ("weight", "remainder", "gradient", "first", "second", "output")
-DTYPE_CODES = {None: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int16: 4}
+DTYPE_CODES = {
+    None: 0,
+    torch.float32: 1,
+    torch.bfloat16: 2,
+    torch.float16: 3,
+    torch.int16: 4,
+    torch.uint8: 5,
+}
 
 
 def record(**fields: Any) -> np.dtype[np.void]:
@@ -50,6 +57,7 @@ SETTINGS = record(
 LAYER = record(
     data=(POINTER, len(STREAMS)),
     step=POINTER,
+    exponents=(POINTER, 2),
     offset="i8",
     size="i8",
     whole_size="i8",
@@ -57,6 +65,7 @@ LAYER = record(
     chunk_count="i4",
     parameter="i4",
     group="i4",
+    seed="u4",
     format=("u1", len(STREAMS)),
     counts_step="?",
 )
@@ -64,6 +73,7 @@ LAYER = record(
 STEP = record(
     layers=POINTER,
     partials=POINTER,
+    stepped=POINTER,
     sums=POINTER,
     ratios=POINTER,
     gradient_total=POINTER,
@@ -86,7 +96,7 @@ CPU_LAUNCH = record(
     chunk_size="i4",
     threads="i4",
     rule="i4",
-    portable="?",
+    widest_bits="i4",
 )
 
 ROW_LAUNCH = record(
@@ -102,9 +112,11 @@ ROW_LAUNCH = record(
     height="i8",
 )
 
-CPU_ROW_LAUNCH = record(rows=ROW_LAUNCH, threads="i4", rule="i4", portable="?")
+CPU_ROW_LAUNCH = record(rows=ROW_LAUNCH, threads="i4", rule="i4", widest_bits="i4")
 
-ITEM = record(layer="i4", chunk="i4", **{"pass": "i4"})
+ITEM = record(
+    layer="i4", chunk="i4", chunk_count="i4", **{"pass": "i4"}, run_end="u4", is_first="?"
+)
 
 
 def cuda_launch(payload_words: int) -> np.dtype[np.void]:
@@ -136,7 +148,7 @@ def layer_fields(
     """One row of `LAYER`, with only what the layers of a parameter have in common."""
     addresses = [address(stream, device) for stream in streams]
     dtypes = [DTYPE_CODES[None if stream is None else stream.dtype] for stream in streams]
-    return addresses, address(step, device), 0, 0, 0, 0, 0, 0, 0, dtypes, False
+    return addresses, address(step, device), (0, 0), *[0] * 8, dtypes, False
 
 
 def step_fields(

@@ -16,7 +16,7 @@ from .fused import FusedExecutor
 from .rows import FusedRowExecutor
 
 CHUNK_SIZE = 32768  # the unit of sharing between threads; it decides the rounding of norms
-PORTABLE = False  # do without AVX2, as an older processor must
+WIDEST_BITS = 512  # of the vectors to use; 256 is as with only AVX2, and 0 as with none
 
 
 class CpuExecutor(FusedExecutor):
@@ -34,17 +34,17 @@ class CpuExecutor(FusedExecutor):
         self, step: tuple[Any, ...], settings: NDArray[np.void], passes: Phase, inputs: Inputs
     ) -> None:
         # Packing a record takes longer than a tiny step, and most steps repeat the last one's.
-        varying = (step, torch.get_num_threads(), PORTABLE)
+        varying = (step, torch.get_num_threads(), WIDEST_BITS)
         if settings is not self._last[0] or varying != self._last[1]:
             fields = (step, settings.ctypes.data, *self._fixed, varying[1], self._rule_index)
-            record = np.array((*fields, PORTABLE), abi.CPU_LAUNCH).tobytes()
+            record = np.array((*fields, WIDEST_BITS), abi.CPU_LAUNCH).tobytes()
             self._last = (settings, varying, record)
         native.step(self._last[2])
 
 
 class CpuRowExecutor(FusedRowExecutor):
     def launch(self, fields: tuple[Any, ...], workers: int) -> None:
-        launch = (fields, torch.get_num_threads(), native.rule_index(self.rule.name), PORTABLE)
+        launch = (fields, torch.get_num_threads(), native.rule_index(self.rule.name), WIDEST_BITS)
         native.step_rows(np.array(launch, abi.CPU_ROW_LAUNCH).tobytes())
 
     def add_rows(self, sums: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
 """Launches the CUDA kernel: one launch for all the layers on a device."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,8 +29,19 @@ _SOURCES = {
 }
 _WARP_SIZE = 32
 _GLOBAL_COUNTERS = 3  # kFirstLayerCounter in step.cu
+_LAYER_COUNTERS = len(Pass) + 1  # kLayerCounterCount
 _SETTINGS_WORDS = abi.SETTINGS.itemsize // 8
+_IDLE_LAG = 2.0
 _SMALL_ARGUMENT_BYTES = 4096  # cheaper to launch than the 32 KB that newer drivers allow
+
+
+class Build(NamedTuple):
+    """What a kernel is compiled for. Other dtypes work too, in a slower loop."""
+
+    rule_name: str
+    payload_words: int = 0
+    weights: torch.dtype = torch.float32
+    moments: torch.dtype = torch.float32  # if it is float32, no other works
 
 
 @dataclass(frozen=True)
@@ -39,22 +51,34 @@ class Tuning:
     threads: int = 256
     chunk: int = 8192
     blocks_per_sm: int = 3
-    lag: float = 1.0  # between a layer's norms and its update, in grids' worth of items
+    # Between a layer's norms and its update, in grids' worth of items. Half a grid's data is 26 MB
+    # on an H100, whose L2 cache holds 50.
+    lag: float = 0.5
     spin_limit: int = 0  # trap after this many polls; 0 waits for ever
 
-    def defines(self, rule: Rule, payload_words: int) -> dict[str, object]:
+    def defines(self, build: Build) -> dict[str, object]:
         return {
-            "RULE": rule.name,
+            "RULE": build.rule_name,
+            "WEIGHTS": abi.DTYPE_CODES[build.weights],
+            "MOMENTS": abi.DTYPE_CODES[build.moments],
             "THREADS": self.threads,
             "CHUNK": self.chunk,
             "BLOCKS_PER_SM": self.blocks_per_sm,
-            "PAYLOAD_WORDS": payload_words,
+            "PAYLOAD_WORDS": build.payload_words,
             "SPIN_LIMIT": self.spin_limit,
         }
 
 
 def payload_capacity(argument_bytes: int) -> int:
     return (argument_bytes - abi.cuda_launch(0).itemsize) // 8
+
+
+def _commonest_dtype(tensors: Iterable[Tensor | None]) -> torch.dtype:
+    sizes = Counter[torch.dtype]()
+    for tensor in tensors:
+        if tensor is not None:
+            sizes[tensor.dtype] += tensor.numel()
+    return max(sizes, key=sizes.__getitem__, default=torch.float32)
 
 
 class CudaBackend:
@@ -65,38 +89,41 @@ class CudaBackend:
     def __init__(self, gpu: Gpu, tuning: Tuning | None = None) -> None:
         self.gpu = gpu
         self.tuning = tuning or Tuning()
-        self._kernels: dict[tuple[str, str, int], Kernel] = {}
-        self._checked: set[tuple[str, int]] = set()
+        self._kernels: dict[tuple[str, Build], Kernel] = {}
+        self._checked: set[Build] = set()
 
     def dense(self, rule: Rule, slots: Sequence[Slot], indices: Sequence[int]) -> Executor:
         needed = len(slots) + (max(slot.group for slot in slots) + 1) * _SETTINGS_WORDS
         capacity = payload_capacity(_SMALL_ARGUMENT_BYTES)
         if needed > capacity:
             capacity = payload_capacity(self.gpu.argument_bytes)
-        make = partial(CudaExecutor, backend=self, capacity=capacity)
-        self._check_once(make, rule, slots[0], capacity)
-        return make(rule, slots, indices)
+        weights = _commonest_dtype(slot.streams.weight for slot in slots)
+        moments = _commonest_dtype(slot.streams.first for slot in slots if slot.seed is not None)
+        build = Build(rule.name, capacity, weights, moments)
+        return self._checked_once(CudaExecutor, build, rule, slots)(rule, slots, indices)
 
     def rowwise(self, rule: Rule, slots: Sequence[Slot], indices: Sequence[int]) -> Executor:
-        make = partial(CudaRowExecutor, backend=self)
-        self._check_once(make, rule, slots[0], capacity=0)
+        make = self._checked_once(CudaRowExecutor, Build(rule.name), rule, slots)
         return make(rule, slots, indices)
 
-    def _check_once(
-        self, make: Callable[..., Executor], rule: Rule, slot: Slot, capacity: int
-    ) -> None:
+    def _checked_once(
+        self, cls: Callable[..., Executor], build: Build, rule: Rule, slots: Sequence[Slot]
+    ) -> Callable[..., Executor]:
         self.refuse_capture()
-        if (rule.name, capacity) not in self._checked:
-            device = slot.streams.weight.device
-            check_against_torch(make, rule, device, self.tuning.chunk, rowwise=not capacity)
-            self._checked.add((rule.name, capacity))
+        make = partial(cls, backend=self, build=build)
+        if build not in self._checked:
+            device, rowwise = slots[0].streams.weight.device, cls is CudaRowExecutor
+            check_against_torch(
+                make, rule, device, self.tuning.chunk, build.moments, rowwise=rowwise
+            )
+            self._checked.add(build)
+        return make
 
-    def kernel(self, name: str, rule: Rule, payload_words: int) -> Kernel:
-        key = (name, rule.name, payload_words)
-        if key not in self._kernels:
-            defines = self.tuning.defines(rule, payload_words)
-            self._kernels[key] = self.gpu.compile(joined_source(_SOURCES[name]), name, defines)
-        return self._kernels[key]
+    def kernel(self, name: str, build: Build) -> Kernel:
+        if (name, build) not in self._kernels:
+            source, defines = joined_source(_SOURCES[name]), self.tuning.defines(build)
+            self._kernels[name, build] = self.gpu.compile(source, name, defines)
+        return self._kernels[name, build]
 
     def refuse_capture(self) -> None:
         if self.gpu.is_capturing():
@@ -115,16 +142,17 @@ class CudaExecutor(FusedExecutor):
         slots: Sequence[Slot],
         indices: Sequence[int],
         backend: CudaBackend,
-        capacity: int,
+        build: Build,
     ) -> None:
         self._backend, self._gpu, self._tuning = backend, backend.gpu, backend.tuning
         super().__init__(rule, slots, indices, self._tuning.chunk)
         self._blocks = self._gpu.multiprocessors * self._tuning.blocks_per_sm
-        self._kernel = backend.kernel("layerwise_step", rule, capacity)
-        self._capacity = capacity
+        self._kernel = backend.kernel("layerwise_step", build)
+        self._build = build
+        self._capacity = capacity = build.payload_words
         self._group_count = int(self.table["group"].max()) + 1
         self._queues: dict[tuple[Phase, bool], Tensor] = {}
-        counters = _GLOBAL_COUNTERS + len(Pass) * len(self.table)
+        counters = _GLOBAL_COUNTERS + _LAYER_COUNTERS * len(self.table)
         self._counters = torch.zeros(counters, dtype=torch.int32, device=self.device)
         words = len(slots) + self._group_count * _SETTINGS_WORDS
         self._uploaded = None
@@ -146,9 +174,15 @@ class CudaExecutor(FusedExecutor):
                     tuple(pass_ for pass_ in passes if settings.takes_part(pass_, guarded))
                     for settings in inputs.settings
                 )
-                items = schedule(
-                    self.table, agenda, guarded, round(self._tuning.lag * self._blocks)
-                )
+                # The update of a layer that may step at once is likely to be idle. It has no use
+                # for the cache, so it comes late enough never to wait.
+                lags = [
+                    _IDLE_LAG
+                    if self.rule.moments[1:] and each.trust.caps_rate
+                    else self._tuning.lag
+                    for each in inputs.settings
+                ]
+                items = schedule(self.table, agenda, guarded, np.multiply(lags, self._blocks))
                 self._queues[passes, guarded] = self.to_device(items)
         return super().prepare(inputs, phases)
 
@@ -171,7 +205,7 @@ class CudaExecutor(FusedExecutor):
         self._kernel(min(self._blocks, item_count), self._tuning.threads, argument)
 
     def _upload(self, payload: NDArray[np.uint64], destination: Tensor) -> None:
-        kernel = self._backend.kernel("layerwise_upload", self.rule, self._capacity)
+        kernel = self._backend.kernel("layerwise_upload", self._build)
         argument = np.zeros(1, abi.cuda_upload(self._capacity))
         for start in range(0, len(payload), self._capacity):
             piece = payload[start : start + self._capacity]
@@ -194,11 +228,16 @@ class CudaExecutor(FusedExecutor):
 
 class CudaRowExecutor(FusedRowExecutor):
     def __init__(
-        self, rule: Rule, slots: Sequence[Slot], indices: Sequence[int], backend: CudaBackend
+        self,
+        rule: Rule,
+        slots: Sequence[Slot],
+        indices: Sequence[int],
+        backend: CudaBackend,
+        build: Build,
     ) -> None:
         super().__init__(rule, slots, indices, backend)
         self._gpu, self._threads = backend.gpu, backend.tuning.threads
-        self._kernel = backend.kernel("layerwise_rows", rule, 0)
+        self._kernel = backend.kernel("layerwise_rows", build)
 
     def prepare(self, inputs: Inputs, phases: Sequence[Phase]) -> dict[int, Visit]:
         if self._gpu.is_capturing():

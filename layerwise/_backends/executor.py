@@ -30,11 +30,21 @@ class Slot:
     stages_gradient: bool = False  # it is laid out otherwise, so a kernel must read a copy
     layer_rows: Sequence[int] | None = None  # if split: each layer's share of the first dimension
     layer_size: int = 0  # over all shards
+    seed: int | None = None  # for stochastic rounding, if the moments are compact
+    exponents: Sequence[Tensor] = ()  # if they have 8 bits: for each, the blocks of all its layers
     packed: Any = None  # its rows in a kernel's table, once they have been made
 
     @property
     def layer_count(self) -> int:
         return 1 if self.layer_rows is None else len(self.layer_rows)
+
+    @property
+    def layer_sizes(self) -> list[int]:
+        """In this shard."""
+        weight = self.streams.weight
+        if self.layer_rows is None:
+            return [weight.numel()]
+        return [rows * weight.shape[1:].numel() for rows in self.layer_rows]
 
     @property
     def counts_steps(self) -> bool:

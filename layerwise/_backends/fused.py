@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._rules.compact import BLOCK_SIZE
 from .._rules.rule import Rule
 from .._rules.settings import Pass, Sum, scalar_on
 from . import abi, layout
@@ -41,9 +42,13 @@ def _pack(slot: Slot) -> Packed:
     rows["whole_size"], rows["size"], rows["group"] = slot.layer_size, weight.numel(), slot.group
     if slot.layer_rows is not None:
         rows = rows.repeat(slot.layer_count)
-        rows["size"] = np.array(slot.layer_rows) * weight.shape[1:].numel()
+        rows["size"] = slot.layer_sizes
         rows["offset"] = np.cumsum(rows["size"]) - rows["size"]
-    rows["counts_step"][0] = slot.counts_steps
+    rows["counts_step"][0], rows["seed"] = slot.counts_steps, slot.seed or 0
+    for moment, exponents in enumerate(slot.exponents):
+        blocks = -(-rows["size"] // BLOCK_SIZE)
+        start = abi.address(exponents, weight.device)
+        rows["exponents"][:, moment] = start + np.cumsum(blocks) - blocks
     gradient_copy = None
     if slot.stages_gradient:
         gradient_copy = layout.empty_beside(weight, slot.gradient_dtype, slot.strides)
@@ -79,8 +84,9 @@ class FusedExecutor(Executor):
         self.table["parameter"] = np.arange(len(slots)).repeat(self.layer_counts)
         self.gradient_addresses = np.zeros(len(slots), np.uint64)
         partials = self.sums.new_empty(int(chunk_counts.sum()), len(Sum))
+        self.stepped = torch.zeros(len(partials), dtype=torch.bool, device=self.device)
         table = self.to_device(self.table)
-        self._buffers = (table, partials, self.sums, self.ratios, self.gradient_total)
+        self._buffers = (table, partials, self.stepped, self.sums, self.ratios, self.gradient_total)
         self._pointers = tuple(abi.address(buffer, self.device) for buffer in self._buffers)
         self._launch: Launch | None = None
 

@@ -119,7 +119,7 @@ class FusedRowExecutor(RowExecutor):
             row["size"] = row["whole_size"] = values.shape[1]
             buffers = (rows, order, self._merged, segments, sums if with_sums else None)
             fields = (
-                abi.step_fields((0, 0, 0, 0, *pointers), 1, passes, controls),
+                abi.step_fields((0, 0, 0, 0, 0, *pointers), 1, passes, controls),
                 (lr, *abi.settings_fields(settings)[1:]),
                 row,
                 *(abi.address(buffer, device) for buffer in buffers),

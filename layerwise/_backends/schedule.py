@@ -10,13 +10,16 @@ from .._rules.settings import Pass
 from . import abi
 
 Agenda = tuple[tuple[Pass, ...], ...]  # for each group, the passes that its layers go through
+_SURVEYED_PER_ITEM = 4  # a survey reads 4 bytes an element, so one chunk would not repay its ticket
 
 
-def schedule(table: NDArray[np.void], agenda: Agenda, guarded: bool, lag: int) -> NDArray[np.void]:
-    """Lists (layer, chunk, pass) for every chunk in `table` and pass in `agenda`.
+def schedule(
+    table: NDArray[np.void], agenda: Agenda, guarded: bool, lags: NDArray[np.float64]
+) -> NDArray[np.void]:
+    """Lists the items for every chunk in `table` and pass in `agenda`.
 
-    A layer's updates start `lag` items after its last norm: late enough for the norms to be done,
-    so that no block waits, and early enough for its data still to be in the L2 cache.
+    A layer's updates start its group's lag, in items, after its last norm: late enough that few
+    blocks wait for the norms, and early enough for its data still to be in the L2 cache.
     """
     counts = table["chunk_count"]
     layer = np.repeat(np.arange(len(table)), counts)
@@ -26,23 +29,32 @@ def schedule(table: NDArray[np.void], agenda: Agenda, guarded: bool, lag: int) -
         return np.array([pass_ in passes for passes in agenda], np.bool_).take(table["group"])
 
     def items(selected: NDArray[np.bool_], pass_: Pass | NDArray[np.int_]) -> NDArray[np.void]:
-        listed = np.empty(len(layer), abi.ITEM)
+        listed = np.zeros(len(layer), abi.ITEM)
         listed["layer"], listed["chunk"], listed["pass"] = layer, chunk, pass_
+        listed["chunk_count"], listed["is_first"] = 1, chunk == 0
         return listed[selected[layer]]
 
     # Everything else waits for a guarded survey. It runs backwards, to end where the rest begins.
     surveyed, measured = takes_part(Pass.SURVEY), takes_part(Pass.MEASURE)
-    survey = items(surveyed & guarded, Pass.SURVEY)[::-1]
+    survey = items(surveyed & guarded, Pass.SURVEY)
+    survey = survey[survey["chunk"] % _SURVEYED_PER_ITEM == 0][::-1]
+    left = counts[survey["layer"]] - survey["chunk"]
+    survey["chunk_count"] = np.minimum(left, _SURVEYED_PER_ITEM)
+    survey["is_first"] = left <= _SURVEYED_PER_ITEM
 
     has_norms = measured | (surveyed & (not guarded))
     norms = items(has_norms, np.where(measured, Pass.MEASURE, Pass.SURVEY)[layer])
-    norms_end = np.cumsum(counts * has_norms)
+    starts = np.cumsum(counts * has_norms) + np.round(lags)[table["group"]] - 0.5
 
     updates = items(takes_part(Pass.APPLY), Pass.APPLY)
     updated = updates["layer"]
     if len(norms):  # start from the end of each layer, which was read last
         updates["chunk"] = counts[updated] - 1 - updates["chunk"]
 
-    times = np.concatenate([np.arange(len(norms)), norms_end[updated] + lag - 0.5])
-    rest = np.concatenate([norms, updates])[np.argsort(times, kind="stable")]
-    return np.concatenate([survey, rest])
+    times = np.concatenate([np.arange(len(norms)), starts[updated]])
+    rest = np.concatenate([norms, updates], dtype=abi.ITEM)[np.argsort(times, kind="stable")]
+    queue = np.concatenate([survey, rest], dtype=abi.ITEM)
+    runs = queue["layer"] * len(Pass) + queue["pass"]
+    ends = np.flatnonzero(np.diff(runs, append=-1)) + 1
+    queue["run_end"] = ends.repeat(np.diff(ends, prepend=0))
+    return queue

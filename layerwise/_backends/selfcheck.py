@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._rules.compact import Codec, block_count
 from .._rules.layer import Streams
 from .._rules.precision import REMAINDER_DTYPES, join_weight
 from .._rules.rescale import RESCALE_GRADIENT, SURVEY
@@ -18,15 +19,22 @@ from .torch_path import TORCH_PATH
 
 
 def check_against_torch(
-    make: Callable[..., Executor], rule: Rule, device: torch.device, chunk: int, *, rowwise: bool
+    make: Callable[..., Executor],
+    rule: Rule,
+    device: torch.device,
+    chunk: int,
+    moments: torch.dtype,
+    *,
+    rowwise: bool,
 ) -> None:
     rule = RESCALE_GRADIENT if rule is SURVEY else rule  # they are one kernel
     reference = TORCH_PATH.rowwise if rowwise else TORCH_PATH.dense
-    actual = _trial(make, rule, device, chunk, rowwise)
-    expected = _trial(reference, rule, torch.device("cpu"), chunk, rowwise)
+    actual = _trial(make, rule, device, chunk, moments, rowwise)
+    expected = _trial(reference, rule, torch.device("cpu"), chunk, moments, rowwise)
     for got, wanted in zip(actual, expected, strict=True):
-        # Results stored in 16 bits may round the other way.
-        tolerance = max(1e-5, 2 * torch.finfo(wanted.dtype).eps) * wanted.abs().max()
+        # A result that is stored in few bits may round the other way, and the weights follow it.
+        coarse = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.uint8: 0.1}[moments]
+        tolerance = max(coarse, 2 * torch.finfo(wanted.dtype).eps) * wanted.abs().max()
         if not (got.cpu() - wanted).abs().max() <= tolerance:
             raise RuntimeError(
                 f"layerwise's CUDA kernel failed its self-check on {device}: its results differ "
@@ -36,7 +44,12 @@ def check_against_torch(
 
 
 def _trial(
-    make: Callable[..., Executor], rule: Rule, device: torch.device, chunk: int, rowwise: bool
+    make: Callable[..., Executor],
+    rule: Rule,
+    device: torch.device,
+    chunk: int,
+    moments: torch.dtype,
+    rowwise: bool,
 ) -> list[Tensor]:
     """Steps twice, with and without the global clip, and returns all that the steps wrote."""
     generator = torch.Generator().manual_seed(0)  # the user's random state is left alone
@@ -56,16 +69,24 @@ def _trial(
         )
         for measure in measures
     ]
+    if rule.moments:  # a limit that does not bind, so that a large layer steps in one pass
+        settings.append(common._replace(trust=Trust(Measure.UPDATE, 0.5, caps_rate=True)))
     shapes = [(chunk + 1, torch.float32), (2 * chunk + 5, torch.float32), (7, torch.float32)]
     shapes += [(chunk + 3, dtype) for dtype in REMAINDER_DTYPES]
+    shapes.insert(4, (max(chunk, 8192) + 70, torch.float32))
     slots = []
     for index, (size, dtype) in enumerate(shapes):
         weight = random(size, dtype)
-        buffers = rule.buffers(common, weight, weight).items()
+        buffers = rule.buffers(common._replace(moments=moments), weight, weight).items()
         streams = {name: torch.zeros_like(weight, dtype=kept) for name, (_, kept) in buffers}
         step = weight.new_zeros((), dtype=torch.float32) if rule.moments else None
         group = index % len(settings)
         slots.append(Slot(Streams(weight, **streams), weight.stride(), group, dtype, step))
+        if moments is not torch.float32:
+            blocks = weight.new_zeros(
+                2 * (moments is torch.uint8), block_count(size), dtype=moments
+            )
+            slots[-1].seed, slots[-1].exponents = index, list(blocks[: len(rule.moments)])
     gradients = [random(size, dtype) for size, dtype in shapes]
     if rowwise:
         # As an embedding makes them. In some versions of torch the sparse constructor warns.
@@ -80,5 +101,8 @@ def _trial(
     for slot in slots:
         weight, remainder, *others = slot.streams
         written += [weight if remainder is None else join_weight(weight, remainder), slot.step]
+        if slot.seed is not None:
+            codec = Codec([0], list(slot.exponents), slot.seed, 0)
+            others = [codec.read(s, i) for i, s in enumerate(others) if s is not None]
         written += others
     return [tensor for tensor in written if tensor is not None]

@@ -6,6 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from .._rules.compact import Codec, block_count, memory_order
 from .._rules.layer import Layer, Streams, Verdict
 from .._rules.precision import working_dtype
 from .._rules.rule import Rule
@@ -31,8 +32,9 @@ class TorchExecutor(Executor):
                 settings, gradient = inputs.settings[slot.group], inputs.gradients[index]
                 if gradient is None or not settings.takes_part(pass_, controls.guarded):
                     continue
-                for row, parts in enumerate(_layers(slot, gradient), start):
-                    self._visit(pass_, row, Layer(*parts, slot.step, settings, verdict), slot)
+                for row, (streams, part, codec) in enumerate(_layers(slot, gradient), start):
+                    layer = Layer(streams, part, slot.step, settings, verdict, codec)
+                    self._visit(pass_, row, layer, slot)
                     visited.append(self.sums[pass_, row])
                 if pass_ is Pass.APPLY and slot.step is not None and slot.counts_steps:
                     slot.step.add_(1 if verdict.skipped is None else ~verdict.skipped)
@@ -101,13 +103,19 @@ class TorchPath:
 TORCH_PATH = TorchPath()
 
 
-def _layers(slot: Slot, gradient: Tensor) -> Iterator[tuple[Streams, Tensor]]:
-    if slot.layer_rows is None:
-        yield slot.streams, gradient
-        return
-    for end, rows in zip(accumulate(slot.layer_rows), slot.layer_rows, strict=True):
-        part = slice(end - rows, end)
-        yield Streams._make(None if s is None else s[part] for s in slot.streams), gradient[part]
+def _layers(slot: Slot, gradient: Tensor) -> Iterator[tuple[Streams, Tensor, Codec | None]]:
+    row = block = offset = 0
+    for rows, size in zip(slot.layer_rows or [0], slot.layer_sizes, strict=True):
+        codec = None
+        if slot.seed is not None:
+            exponents = [each[block : block + block_count(size)] for each in slot.exponents]
+            codec = Codec(memory_order(slot.strides), exponents, slot.seed, offset)
+        if slot.layer_rows is None:
+            yield slot.streams, gradient, codec
+        else:
+            streams = (None if each is None else each[row : row + rows] for each in slot.streams)
+            yield Streams._make(streams), gradient[row : row + rows], codec
+        row, block, offset = row + rows, block + block_count(size), offset + size
 
 
 def _ratio(rule: Rule, layer: Layer, sums: Tensor, size: int) -> tuple[Tensor, Tensor]:

@@ -15,14 +15,16 @@ from torch.optim.optimizer import StateDict
 
 from .._interop.callers import is_in_distributed_checkpoint
 from .._options import Group, plain, unshare_learning_rates
-from .._rules.rule import REMAINDER_KEY, Rule
+from .._rules.compact import BLOCKS_KEY
+from .._rules.rule import REMAINDER_KEY, Rule, has_moment
 from .._rules.sgd import SGD
 from .._step import sharding
 from .._step.state import check_state
-from .._step.work import ParameterError, ParamState, label
-from . import foreign, undo
+from .._step.work import ParameterError, ParamState, label, members_of
+from . import compact, foreign, undo
 
-FORMAT = 1
+FORMAT = 1  # of all checkpoints but those with compact moments
+NEWEST_FORMAT = 2
 _OPTIONAL_KEYS = ("adapt", "rowwise", "weight_floor", "split")  # a group may have them by itself
 
 
@@ -35,17 +37,26 @@ def _export(rule: Rule, optimizer: Optimizer, state_dict: StateDict) -> StateDic
     """As in torch, the tensors stay live: later steps change them."""
     needs_every_key = is_in_distributed_checkpoint()  # it loads into what a new optimizer exports
     states = {key: dict(state) for key, state in state_dict["state"].items()}
+    params = zip(
+        members_of(state_dict["param_groups"]), members_of(optimizer.param_groups), strict=True
+    )
+    for key, param in params:
+        if BLOCKS_KEY in states.get(key, ()) and (needs_every_key or sharding.is_dtensor(param)):
+            states[key] = compact.for_any_sharding(rule, param, states[key])
     for state in states.values():
         step, remainder = state.get("step"), state.get(REMAINDER_KEY)
-        is_needed = needs_every_key and "momentum_buffer" in state
+        is_needed = needs_every_key and has_moment(state, "momentum_buffer")
         if rule is SGD and not is_needed and step == 0:
-            del state["step"]
-            state.pop("momentum_buffer", None)  # torch would take it as started, and dampen
+            for name in {*rule.state_keys, BLOCKS_KEY} - {REMAINDER_KEY}:
+                state.pop(name, None)  # torch would take a buffer as started, and dampen
         elif isinstance(step, Tensor) and not step.is_cpu:
             state["step"] = saved_on_cpu(step)
         if sharding.is_dtensor(remainder) and remainder.dtype is torch.int16:
             state[REMAINDER_KEY] = remainder.int()  # collectives cannot gather int16
-    return with_plain_options({**state_dict, "state": states})
+    groups = state_dict["param_groups"]
+    if (version := compact.format_of(groups)) != FORMAT:
+        groups = [group | {"layerwise_format": version} for group in groups]
+    return with_plain_options({**state_dict, "state": states, "param_groups": groups})
 
 
 def saved_on_cpu(step: Tensor) -> Tensor:
@@ -105,10 +116,10 @@ def check_fit(groups: Sequence[Group], state_dict: StateDict, algorithm: str | N
             f"have {sizes}: build it with the same groups"
         )
     for saved in state_dict["param_groups"]:
-        if saved.get("layerwise_format", FORMAT) > FORMAT:
+        if saved.get("layerwise_format", FORMAT) > NEWEST_FORMAT:
             raise ValueError(
                 f"the checkpoint has layerwise_format {saved['layerwise_format']}, and this "
-                f"version reads up to {FORMAT}: upgrade layerwise"
+                f"version reads up to {NEWEST_FORMAT}: upgrade layerwise"
             )
         found = foreign.identify(saved)
         if found and algorithm and found != algorithm:
@@ -121,7 +132,7 @@ def check_fit(groups: Sequence[Group], state_dict: StateDict, algorithm: str | N
 def check_states(
     groups: Sequence[Group], state_dict: StateDict, check: Callable[[Tensor, ParamState], None]
 ) -> None:
-    for param, state in _saved_states(groups, state_dict):
+    for param, state, _ in _saved_states(groups, state_dict):
         try:
             check(param, state)
         except ParameterError as error:
@@ -131,13 +142,13 @@ def check_states(
 
 def _saved_states(
     groups: Sequence[Group], state_dict: StateDict
-) -> Iterator[tuple[Tensor, ParamState]]:
+) -> Iterator[tuple[Tensor, ParamState, Group]]:
     for group, saved in zip(groups, state_dict["param_groups"], strict=True):
         for param, key in zip(group["params"], saved["params"], strict=True):
             # A flattened distributed checkpoint has {} for each value that was left out.
             state = state_dict["state"].get(key) or {}
             if state := {k: v for k, v in state.items() if not (isinstance(v, dict) and not v)}:
-                yield param, state
+                yield param, state, saved
 
 
 def load(
@@ -164,11 +175,12 @@ def load(
             originals, state_dict["param_groups"], groups, strict=True
         ):
             saved.update(foreign.implied_options(original, current, algorithm))
+            compact.keep_own_format(saved, current)
             import_group(saved, current)  # first, as it can say more of the options that it knows
             foreign.refuse_unknown_options(original, current)
         check_states(groups, state_dict, partial(_check_saved_state, rule))
-        for param, state in _saved_states(groups, state_dict):
-            states[param] = _own_copy(rule, param, state)
+        for param, state, saved in _saved_states(groups, state_dict):
+            states[param] = _own_copy(rule, param, compact.converted(rule, param, saved, state))
         return {**state_dict, "state": {}}
 
     def after(optimizer: Optimizer) -> None:
@@ -188,7 +200,7 @@ def load(
 
 def _check_saved_state(rule: Rule, param: Tensor, state: ParamState) -> None:
     for key in foreign.STATE_KEYS.difference(rule.moments):
-        if isinstance(state.get(key), Tensor):
+        if has_moment(state, key):
             raise ParameterError(f"was saved with {key}, which belongs to another algorithm")
     check_state(rule, param, state)
 
@@ -196,7 +208,7 @@ def _check_saved_state(rule: Rule, param: Tensor, state: ParamState) -> None:
 def _own_copy(rule: Rule, param: Tensor, state: ParamState) -> ParamState:
     """Kernels write state in place, so it must not alias the checkpoint."""
     result = {
-        key: value.detach().to(param.device, copy=True)
+        key: value.detach().to("cpu" if key == BLOCKS_KEY else param.device, copy=True)
         if isinstance(value, Tensor)
         else copy.deepcopy(value)
         for key, value in state.items()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import _options as options
 from .._options import Group
+from .compact import refuse_compact
 from .layer import Layer, times
 from .rule import Rule
 from .settings import Decay, EpsPlacement, Settings
@@ -71,6 +72,8 @@ def adam_settings(
     **fields: Any,
 ) -> Settings:
     """The options of `torch.optim.Adam`."""
+    if "moments" not in fields:
+        refuse_compact(group)
     beta1, beta2 = options.betas(group["betas"])
     return Settings(
         lr=options.learning_rate(group["lr"]),

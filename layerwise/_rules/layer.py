@@ -3,11 +3,14 @@
 Nothing here waits for the device: every decision that depends on data is a `torch.where`.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import hardshrink
 
+from .compact import Codec
 from .precision import join_weight, split_weight, working_dtype
 from .settings import Controls, Decay, Settings, scalar_on
 
@@ -47,7 +50,9 @@ class Layer:
         steps_taken: Tensor | None,
         settings: Settings,
         verdict: Verdict,
+        codec: Codec | None = None,
     ) -> None:
+        self._codec = codec
         self.streams, self.steps_taken = streams, steps_taken
         self.settings, self.verdict = settings, verdict
         self.is_observed = verdict.controls.keeps_applied_sums(settings)
@@ -71,6 +76,24 @@ class Layer:
         if fell_back is not None and settings.trust.bare_at_zero:
             decay = torch.where(fell_back, 0, torch.full_like(clip, settings.weight_decay))
         return gradient + times(decay, self.weight)
+
+    def moments(self) -> list[Tensor]:
+        stored = [s for s in (self.streams.first, self.streams.second) if s is not None]
+        if self._codec is None:
+            return list(map(as_real, stored))
+        return [self._codec.read(s, i).to(self.weight.dtype) for i, s in enumerate(stored)]
+
+    def write_moments(self, values: Sequence[Tensor]) -> None:
+        streams = (self.streams.first, self.streams.second)
+        for moment, (stream, value) in enumerate(zip(streams, values, strict=False)):
+            assert stream is not None
+            # A moment that decays would stick at a denormal, on which a CPU is slow.
+            value = hardshrink(value, torch.finfo(value.dtype).tiny).copysign_(value)
+            if self._codec is not None and self.steps_taken is not None:
+                value, *exponents = self._codec.rounded(value, moment, self.steps_taken)
+                if exponents:
+                    self.write(self._codec.exponents[moment], *exponents)
+            self.write(stream, value)
 
     def write(self, target: Tensor, value: Tensor) -> None:
         """Does nothing in a step that is skipped."""

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import hardshrink
 
-from .layer import Layer, as_real, times
+from .compact import CODES, EXPONENTS
+from .layer import Layer, times
 from .precision import REMAINDER_DTYPES, working_dtype
 from .settings import Measure, Settings
 
@@ -34,7 +34,8 @@ class Rule:
 
     @property
     def state_keys(self) -> tuple[str, ...]:
-        return ("step", *self.moments, REMAINDER_KEY)
+        coded = (form.format(key) for key in self.moments for form in (CODES, EXPONENTS))
+        return ("step", *self.moments, REMAINDER_KEY, *coded)
 
     def moments_kept(self, settings: Settings) -> tuple[str, ...]:
         return self.moments
@@ -42,7 +43,9 @@ class Rule:
     def buffers(self, settings: Settings, weight: Tensor, gradient: Tensor) -> Buffers:
         """What a parameter needs beside its weight."""
         pairs = zip(("first", "second"), self.moments_kept(settings), strict=False)
-        buffers = {stream: (key, working_dtype(weight.dtype)) for stream, key in pairs}
+        dtype = settings.moments or working_dtype(weight.dtype)
+        form = CODES if dtype is torch.uint8 else "{}"
+        buffers = {stream: (form.format(key), dtype) for stream, key in pairs}
         if weight.dtype in REMAINDER_DTYPES:
             buffers["remainder"] = (REMAINDER_KEY, REMAINDER_DTYPES[weight.dtype])
         return buffers
@@ -50,7 +53,7 @@ class Rule:
     def missing_state(self, state: Mapping[str, Any]) -> list[str]:
         """The keys that a parameter's state lacks, unless it has not been started at all."""
         keys = ("step", *self.moments)
-        missing = [key for key in keys if state.get(key) is None]
+        missing = [key for key in keys if not has_moment(state, key)]
         return missing if len(missing) < len(keys) else []
 
     def steps_taken(self, state: Mapping[str, Any], settings: Settings) -> Any:
@@ -79,11 +82,10 @@ class Rule:
         return (before, layer.gradient, stepped - before) if layer.is_observed else ()
 
     def _direction(self, layer: Layer, gradient: Tensor, *, advance: bool) -> Tensor:
-        streams = (layer.streams.first, layer.streams.second)
-        moments = [as_real(stream) for stream in streams if stream is not None]
-        if advance and moments:
-            for moment, value in zip(moments, self.advance(layer, gradient, moments), strict=True):
-                # A moment that decays would stick at a denormal, on which a CPU is slow.
-                normal = hardshrink(value, torch.finfo(value.dtype).tiny).copysign_(value)
-                layer.write(moment, normal)
-        return self.direction(layer, gradient, moments)
+        if advance and layer.streams.first is not None:
+            layer.write_moments(self.advance(layer, gradient, layer.moments()))
+        return self.direction(layer, gradient, layer.moments())
+
+
+def has_moment(state: Mapping[str, Any], key: str) -> bool:
+    return state.get(key) is not None or state.get(CODES.format(key)) is not None

@@ -88,6 +88,7 @@ class Settings(NamedTuple):
     bias_correction: bool = True
     rowwise: bool = False  # each row of an embedding table is a layer
     split: int | str = 1  # how many layers a tensor holds, or "stacks"
+    moments: torch.dtype | None = None  # how they are stored, if in a compact format
 
     def takes_part(self, pass_: Pass, guarded: bool) -> bool:
         """Whether a pass reads the group's layers."""

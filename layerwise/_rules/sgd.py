@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .. import _options as options
 from .._options import Group
+from .compact import refuse_compact
 from .layer import Layer
-from .rule import Rule
+from .rule import Rule, has_moment
 from .settings import Settings
 from .trust import is_rowwise
 
@@ -39,7 +40,7 @@ class Sgd(Rule):
         return []  # torch's SGD keeps no count
 
     def steps_taken(self, state: Mapping[str, Any], settings: Settings) -> Any:
-        if state.get("momentum_buffer") is not None:
+        if has_moment(state, "momentum_buffer"):
             return 1 if state.get("step") is None else state["step"]
         return 0 if settings.momentum else super().steps_taken(state, settings)
 
@@ -49,6 +50,8 @@ SGD = Sgd()
 
 def sgd_settings(group: Group, **fields: Any) -> Settings:
     """The options of `torch.optim.SGD`."""
+    if "moments" not in fields:
+        refuse_compact(group)
     return Settings(
         lr=options.learning_rate(group["lr"]),
         weight_decay=options.non_negative("weight_decay", group["weight_decay"]),

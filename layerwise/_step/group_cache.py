@@ -71,6 +71,7 @@ class GroupCache:
             settings.trust.measure,
             settings.rowwise,
             settings.split,
+            settings.moments,
         )
         if outline != self.outlines[number]:
             self.is_reshaped, self.outlines[number] = True, outline

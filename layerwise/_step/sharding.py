@@ -79,7 +79,7 @@ def local_layer_rows(param: Tensor, layers: int) -> list[int]:
     return torch.bincount(held // (len(param) // layers), minlength=layers).tolist()
 
 
-def spread_like(shard: Tensor, param: Tensor) -> Tensor:
+def spread_like(shard: Tensor, param: Tensor, shape: torch.Size | None = None) -> Tensor:
     """State must be a DTensor, or a distributed checkpoint would take the shards for replicas.
 
     `DTensor.from_local` would move it to the mesh's device, and away from an offloaded weight.
@@ -87,8 +87,10 @@ def spread_like(shard: Tensor, param: Tensor) -> Tensor:
     if not is_dtensor(param):
         return shard
     spec: Any = param._spec
-    spec = replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=shard.dtype))
-    return cast(Tensor, dtensor_type()(shard, spec, requires_grad=False))
+    meta = spec.tensor_meta._replace(dtype=shard.dtype)
+    if shape is not None:
+        meta = meta._replace(shape=shape, stride=torch.empty(shape, device="meta").stride())
+    return cast(Tensor, dtensor_type()(shard, replace(spec, tensor_meta=meta), requires_grad=False))
 
 
 def local_gradients(work: Work, params: Sequence[Tensor]) -> list[Tensor | None]:

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from .._backends import layout
 from .._backends.executor import Slot
+from .._rules import compact
 from .._rules.layer import Streams
 from .._rules.rule import REMAINDER_KEY, Rule
 from .._rules.settings import Settings
-from . import sharding
+from . import recode, sharding
 from .checks import check_companion
 from .split import layer_count
 from .work import ParameterError, ParamState
@@ -24,6 +25,9 @@ def check_state(rule: Rule, weight: Tensor, state: Mapping[str, Any]) -> None:
     for key in (*rule.moments, REMAINDER_KEY):
         if state.get(key) is not None:
             check_companion(f"its {key}", state[key], weight)
+    for key in rule.moments:
+        if state.get(compact.CODES.format(key)) is not None:
+            recode.check_codes(key, weight, state)
     step = state.get("step")
     if step is not None and not (
         isinstance(step, int | float) or (isinstance(step, Tensor) and step.numel() == 1)
@@ -38,7 +42,7 @@ def check_state(rule: Rule, weight: Tensor, state: Mapping[str, Any]) -> None:
 def make_slot(
     rule: Rule,
     settings: Settings,
-    group: int,
+    place: tuple[int, int],
     param: Tensor,
     gradient: Tensor,
     state: Mapping[str, Any],
@@ -46,8 +50,9 @@ def make_slot(
 ) -> tuple[Slot, ParamState, set[int]]:
     """Returns the slot, the entries to put in the state, and their addresses.
 
-    The entries are the tensors in `state` that fit, converted copies, or zeros. `claimed` collects
-    addresses, so that a tensor which several entries share is copied.
+    `place` is its group and its position in that. An entry is a tensor in `state` that fits, a
+    converted copy, zeros, or None for a key to remove. `claimed` collects addresses, so that a
+    tensor which several entries share is copied.
     """
     check_state(rule, param, state)
     weight, layers = sharding.local(param), layer_count(param, settings.split)
@@ -55,8 +60,23 @@ def make_slot(
     if settings.rowwise:
         strides = (weight.shape[1], 1)
     adoption = _Adoption(param, strides, claimed)
+    if settings.moments is not None:
+        if param.is_complex():
+            raise ParameterError("is complex, so its group cannot have compact moments")
+        settings = settings._replace(moments=compact.stored_dtype(param, settings.moments))
 
-    entries, streams = {}, {}
+    entries: ParamState = {}
+    streams, exponents = {}, []
+    kept = rule.moments_kept(settings)
+    blocks = recode.wanted_blocks(param, settings.moments, layers) if kept else None
+    if kept and (blocks or compact.BLOCKS_KEY in state):
+        before, state = state, recode.recoded(rule, param, state, blocks)
+        entries = dict.fromkeys(before.keys() - state.keys())
+    if blocks is not None:
+        entries[compact.BLOCKS_KEY] = state[compact.BLOCKS_KEY]
+        for key in map(compact.EXPONENTS.format, kept):
+            entries[key] = adoption.exponents(state.get(key), sum(blocks.counts(param)))
+            exponents.append(entries[key])
     for stream, (key, dtype) in rule.buffers(settings, weight, gradient).items():
         value = state.get(key)
         if key == REMAINDER_KEY and value is not None and not _is_intact(value, dtype):
@@ -69,8 +89,12 @@ def make_slot(
         streams[stream] = sharding.local(entries[key])
     if (step := rule.steps_taken(state, settings)) is not None:
         entries = {"step": adoption.counter(step), **entries}
+    if REMAINDER_KEY in state:  # left over, unless the weight is still 16-bit
+        entries.setdefault(REMAINDER_KEY, None)
 
-    slot = Slot(Streams(weight, **streams), strides, group, gradient.dtype, entries.get("step"))
+    slot = Slot(Streams(weight, **streams), strides, place[0], gradient.dtype, entries.get("step"))
+    if kept and settings.moments is not None:
+        slot.seed, slot.exponents = compact.seed_of(param, place[1]), exponents
     slot.stages_gradient = not (gradient.is_sparse or layout.is_laid_out(gradient, strides))
     slot.layer_size = param.numel() * (2 if param.is_complex() else 1) // layers
     slot.layer_rows = sharding.local_layer_rows(param, layers) if layers > 1 else None
@@ -120,6 +144,15 @@ class _Adoption:
         return sharding.spread_like(
             buffer.zero_() if shard is None else buffer.copy_(shard), self._param
         )
+
+    def exponents(self, value: Tensor | None, count: int) -> Tensor:
+        device = self._weight.device
+        fits = value is not None and value.device == device and value.is_contiguous()
+        if value is not None and fits and self._claim(value):
+            return value
+        exponents = torch.zeros(count, dtype=torch.uint8, device=device)
+        self._claim(exponents)
+        return exponents if value is None else exponents.copy_(value)
 
     def _claim(self, tensor: Tensor) -> bool:
         """False if another entry has its memory, or if that has been freed."""

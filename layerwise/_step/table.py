@@ -4,6 +4,7 @@ A parameter is admitted at its first gradient: it is checked, given its state, a
 slot. After that, a step only marks the missing gradients and repairs the slots that have changed.
 """
 
+from bisect import bisect_left
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,13 @@ from torch import Tensor
 from .._backends import layout
 from .._backends.executor import Backend, Executor, Inputs, Slot
 from .._backends.selection import select
-from .._rules.rule import REMAINDER_KEY, Rule
+from .._rules.rule import Rule
 from .._rules.settings import Controls
 from . import checks, fingerprint, members, sharding
 from .fingerprint import Sources
 from .group_cache import GroupCache
 from .state import make_slot
-from .work import ParamState, State, Work, naming
+from .work import PLACE_KEY, ParamState, State, Work, naming
 
 
 class Entry(NamedTuple):
@@ -143,7 +144,9 @@ class LayerTable:
         adopted: dict[int, ParamState] = {}
         for index, gradient in admitted.items():
             with naming(work.groups, self.params[index]):
-                entries[index], adopted[index] = self._admit(sources, index, gradient, claimed)
+                entries[index], adopted[index] = self._admit(
+                    work, sources, index, gradient, claimed
+                )
         executors = self._executors_for(entries)
         axes = []
         if self.is_sharded:
@@ -157,8 +160,8 @@ class LayerTable:
             if buffers := adopted.get(index):
                 state = sources.state.setdefault(self.params[index], {})
                 state.update(buffers)
-                if REMAINDER_KEY not in buffers:  # left over, if the weight is no longer 16-bit
-                    state.pop(REMAINDER_KEY, None)
+                for key in [key for key, value in buffers.items() if value is None]:
+                    del state[key]
         self.retire()
         self._entries, self.executors, self.axes, self._is_built = entries, executors, axes, True
         for index, gradient in admitted.items():
@@ -168,7 +171,7 @@ class LayerTable:
             )
 
     def _admit(
-        self, sources: Sources, index: int, gradient: Tensor, claimed: set[int]
+        self, work: Work, sources: Sources, index: int, gradient: Tensor, claimed: set[int]
     ) -> tuple[Entry, ParamState]:
         param, number = self.params[index], self.group_numbers[index]
         settings, weight = self.groups.settings[number], sharding.local(param)
@@ -180,7 +183,9 @@ class LayerTable:
         operands = (weight, None if settings.rowwise else gradient, output)
         backend = select(self._backend, (tensor for tensor in operands if tensor is not None))
         state = sources.state.get(param) or {}
-        slot, buffers, own = make_slot(self.rule, settings, number, param, gradient, state, claimed)
+        _, first = work.groups[number].get(PLACE_KEY, (number, 0))
+        place = (number, first + index - bisect_left(self.group_numbers, number))
+        slot, buffers, own = make_slot(self.rule, settings, place, param, gradient, state, claimed)
         if output is not None:
             slot.streams = slot.streams._replace(output=output)
         home = (backend, weight.device, settings.rowwise)

@@ -17,6 +17,7 @@ from layerwise._backends.rows import ROW_SUMS, SEGMENT_SIZE
 from layerwise._backends.schedule import schedule
 from layerwise._backends.sources import joined_source, kernel_folder
 from layerwise._rules import settings
+from layerwise._rules.compact import BLOCK_SIZE
 from layerwise._rules.settings import Measure, Pass, Settings, Trust
 from layerwise._rules.sgd import SGD
 from tests.support import oracle
@@ -52,6 +53,8 @@ def test_python_and_cpp_agree_on_every_record_and_enum():
     claims = [
         f"kFirstLayerCounter == {cuda._GLOBAL_COUNTERS}",
         f"sizeof(Sums) == {8 * len(settings.Sum)}",
+        f"kLayerCounterCount == {cuda._LAYER_COUNTERS}",
+        f"kCodeBlockSize == {BLOCK_SIZE}",
         f"kSegmentSize == {SEGMENT_SIZE}",
         f"kNoGradient == {abi.NO_GRADIENT}",
         *(f"k{each.name.title()}Sum == {each.value}" for each in settings.Sum),
@@ -75,7 +78,7 @@ def test_python_and_cpp_agree_on_every_record_and_enum():
     source = "".join(f'#include "{name}"\n' for name in ("type_traits", "cuda_words.h", *ours))
     source += "namespace layerwise {" + "".join(f"static_assert({c});\n" for c in claims) + "}"
     source += f"/* {''.join(map(joined_source, ours))} */"  # so that edits rebuild
-    defines = [f"-D{key}={value}" for key, value in SMALL.defines(SGD, 7).items()]
+    defines = [f"-D{key}={value}" for key, value in SMALL.defines(cuda.Build(SGD.name, 7)).items()]
     assert build(source, f"-I{kernel_folder()}", *defines).exists()
 
 
@@ -91,17 +94,23 @@ def test_every_item_comes_after_all_that_it_waits_for(seed):
     table["first_chunk"] = np.cumsum(table["chunk_count"]) - table["chunk_count"]
     table["group"] = [rng.randrange(3) for _ in table]
 
-    items = schedule(table, agenda, guarded, lag=rng.choice((0, 1, 5, 100))).tolist()
+    lags = np.array([rng.choice((0, 1, 5, 100)) for _ in rules])
+    items = schedule(table, agenda, guarded, lags).tolist()
 
-    assert sorted(items) == [
-        (tensor, chunk, pass_)
-        for tensor, row in enumerate(table)
+    covered = [(layer, chunk + i, pass_) for layer, chunk, n, pass_, *_ in items for i in range(n)]
+    assert sorted(covered) == [
+        (layer, chunk, pass_)
+        for layer, row in enumerate(table)
         for chunk in range(row["chunk_count"])
         for pass_ in agenda[row["group"]]
     ]
-    for position, (tensor, _, pass_) in enumerate(items):
-        for later_tensor, _, later_pass in items[position:]:
-            assert not (later_tensor == tensor and later_pass < pass_)
+    runs = [(layer, pass_) for layer, _, _, pass_, *_ in items]
+    for position, (layer, _, _, pass_, run_end, is_first) in enumerate(items):
+        assert is_first == ((layer, pass_) not in runs[:position])
+        assert set(runs[position:run_end]) == {(layer, pass_)}
+        assert runs[run_end : run_end + 1] != [(layer, pass_)]
+        for later_layer, later_pass in runs[position:]:
+            assert not (later_layer == layer and later_pass < pass_)
             assert not (guarded and later_pass == Pass.SURVEY and pass_ != Pass.SURVEY)
 
 

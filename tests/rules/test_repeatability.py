@@ -81,7 +81,7 @@ def test_every_thread_flushes_denormals_if_the_caller_does(set_threads):
 
 @every_case
 def test_without_avx2(case, monkeypatch, set_threads):
-    monkeypatch.setattr(cpu, "PORTABLE", True)
+    monkeypatch.setattr(cpu, "WIDEST_BITS", 0)
     set_threads(2)
     params = make_params(SHAPES[2:4])
     if case in FUSED_CASES.values():

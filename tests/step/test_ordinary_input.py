@@ -108,7 +108,7 @@ def test_infinite_weights_stay_as_in_torch(cls, decay, backend):
 def test_a_nonfinite_weight_shows_in_its_whole_layer(
     value, gradient, position, portable, backend, monkeypatch
 ):
-    monkeypatch.setattr(cpu, "PORTABLE", portable)
+    monkeypatch.setattr(cpu, "WIDEST_BITS", 0 if portable else 512)
     weight = torch.ones(19, device=backend.device)
     weight[position], weight.grad = value, torch.full_like(weight, gradient)
     LAMB([weight], weight_decay=0, backend=backend.option).step()

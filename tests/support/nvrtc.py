@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from layerwise._backends.cuda import Tuning, payload_capacity
+from layerwise._backends.cuda import Build, Tuning, payload_capacity
 from layerwise._backends.gpu import COMPILE_OPTIONS
 from layerwise._backends.sources import joined_source
 
@@ -20,10 +20,10 @@ def _cuobjdump():
 
 
 @functools.cache
-def compile_for(architecture, rule, argument_bytes=4096, source="cuda/step.cu"):
+def compile_for(architecture, rule, argument_bytes=4096, source="cuda/step.cu", **dtypes):
     from cupy.cuda import compiler
 
-    defines = Tuning().defines(rule, payload_capacity(argument_bytes))
+    defines = Tuning().defines(Build(rule.name, payload_capacity(argument_bytes), **dtypes))
     options = (*COMPILE_OPTIONS, "-ftz=true", *(f"-D{k}={v}" for k, v in defines.items()))
     uncached = compiler._get_arch_for_options_for_nvrtc.__wrapped__  # its cache asks for a device
     with mock.patch.object(compiler, "_get_arch_for_options_for_nvrtc", uncached):

@@ -31,6 +31,7 @@ void call_with(void (*kernel)(Argument), const void* argument) {
 #define __shfl_xor_sync(mask, value, lane_mask) emulator::shuffle_xor(value, lane_mask)
 #define __trap() emulator::trap()
 #define atomicAdd emulator::atomic_add
+#define atomicMax emulator::atomic_max
 #define poll emulator::atomic_load
 #define LW_SHARED(Type, name)                            \
   static_assert(sizeof(Type) <= emulator::kSharedBytes); \

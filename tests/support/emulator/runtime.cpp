@@ -185,6 +185,11 @@ unsigned atomic_add(unsigned* address, unsigned amount) {
   return old;
 }
 
+void atomic_max(unsigned* address, unsigned value) {
+  atomic_add(address, 0);  // for its ordering; no other thread runs between that and the write
+  if (*address < value) *address = value;
+}
+
 unsigned atomic_load(const unsigned* address) {
   grid.polled = true;
   if (++grid.fruitless_polls > kPollsUntilDeadlock) grid.status = kDeadlock;

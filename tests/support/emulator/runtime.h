@@ -15,6 +15,7 @@ void barrier(const char* file, int line);
 void fence(const char* file, int line);
 double shuffle_xor(double value, unsigned lane_mask);
 unsigned atomic_add(unsigned* address, unsigned amount);
+void atomic_max(unsigned* address, unsigned value);
 unsigned atomic_load(const unsigned* address);
 void trap();
 

@@ -22,10 +22,14 @@ from . import SMALL, emulated_backend
 
 
 def train_and_check():
-    for max_grad_norm in (None, 1.0):
-        params = make_params([(3 * SMALL.chunk + 1,), (0,), (5,), (SMALL.chunk,)])
-        optimizer = CASES["lamb"].make(params, max_grad_norm=max_grad_norm, backend="fused")
-        follower = Oracle(CASES["lamb"].rule, optimizer, max_grad_norm)
+    for name, size, max_grad_norm in [
+        ("lamb", 3 * SMALL.chunk + 1, None),
+        ("lamb", 3 * SMALL.chunk + 1, 1.0),
+        ("larc-adamw", 8192, None),  # large enough to guess whether it will be clipped
+    ]:
+        params = make_params([(size,), (0,), (5,), (SMALL.chunk,)])
+        optimizer = CASES[name].make(params, max_grad_norm=max_grad_norm, backend="fused")
+        follower = Oracle(CASES[name].rule, optimizer, max_grad_norm)
         train(optimizer, follower, steps=2)
         follower.check()
 

@@ -1,0 +1,130 @@
+"""Converts a parameter's moments to and from 8-bit codes, and between ways of blocking them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backends import layout
+from .._rules import compact
+from .._rules.compact import BLOCKS_KEY, CODES, EXPONENTS
+from .._rules.rule import Rule
+from . import sharding
+from .checks import check_backed, check_companion
+from .work import ParameterError, ParamState
+
+
+class Blocks(NamedTuple):
+    """Blocks follow the order of the elements in memory, and start afresh with each layer."""
+
+    layers: int
+    order: list[int]
+
+    def sizes(self, tensor: Tensor) -> list[int]:
+        """Of the layers, in this rank's part of the tensor."""
+        row = sharding.local(tensor).shape[1:].numel()
+        return [rows * row for rows in sharding.local_layer_rows(tensor, self.layers)]
+
+    def counts(self, tensor: Tensor) -> list[int]:
+        return list(map(compact.block_count, self.sizes(tensor)))
+
+
+def blocks_of(state: Mapping[str, Any]) -> Blocks:
+    """With 0 layers, the exponents are in a grid that divides the last dimension evenly."""
+    layers, *order = state[BLOCKS_KEY].tolist()
+    return Blocks(layers, order)
+
+
+def check_codes(key: str, param: Tensor, state: Mapping[str, Any]) -> None:
+    codes = check_companion(f"its {CODES.format(key)}", state[CODES.format(key)], param)
+    exponents, described = state.get(EXPONENTS.format(key)), state.get(BLOCKS_KEY)
+    if isinstance(exponents, Tensor) and isinstance(described, Tensor) and described.ndim == 1:
+        check_backed(f"its {EXPONENTS.format(key)}", exponents)
+        blocks = blocks_of(state)
+        is_whole = codes.dtype is exponents.dtype is torch.uint8
+        is_whole &= sorted(blocks.order) == list(range(param.ndim))
+        if is_whole and blocks.layers == 0:
+            grids = ((*codes.shape[:-1], codes.shape[-1] // n) for n in (1, compact.BLOCK_SIZE))
+            if exponents.shape in grids:
+                return
+        is_whole = is_whole and blocks.layers > 0 and len(codes) % blocks.layers == 0
+        if is_whole and exponents.shape == (sum(blocks.counts(codes)),):
+            return
+    raise ParameterError(
+        f"has {CODES.format(key)}, but not as uint8 with the {EXPONENTS.format(key)} and "
+        f"{BLOCKS_KEY} that were saved with them"
+    )
+
+
+def element_exponents(key: str, param: Tensor, state: Mapping[str, Any]) -> Tensor:
+    """The exponent of each element in the parameter's local shard."""
+    codes, exponents = state[CODES.format(key)], state[EXPONENTS.format(key)]
+    blocks, shard = blocks_of(state), sharding.local(codes)
+    if blocks.layers == 0:
+        width = codes.shape[-1] // exponents.shape[-1]
+        spread = sharding.local(exponents).repeat_interleave(width, -1)
+    else:
+        pairs = zip(exponents.split(blocks.counts(codes)), blocks.sizes(codes), strict=True)
+        flat = torch.cat([compact.for_each_element(*pair) for pair in pairs])
+        spread = compact.from_memory_order(flat, shard.shape, blocks.order)
+    return sharding.shard_of(sharding.spread_like(spread, codes), param)
+
+
+def recoded(
+    rule: Rule, param: Tensor, state: Mapping[str, Any], wanted: Blocks | None
+) -> ParamState:
+    """A shallow copy whose moments are codes in the `wanted` blocks, or else floating-point.
+
+    Codes keep their value unless their new block has a larger exponent.
+    """
+    result, weight = dict(state), sharding.local(param)
+    found = blocks_of(state) if BLOCKS_KEY in state else None
+    result.pop(BLOCKS_KEY, None)
+    for moment, key in enumerate(rule.moments):
+        codes, values, lowest = result.pop(CODES.format(key), None), result.pop(key, None), None
+        exponents = result.pop(EXPONENTS.format(key), None)
+        if values is not None:  # a moment that has been assigned outranks the codes beside it
+            if wanted is None:
+                result[key] = values
+                continue
+            values = sharding.shard_of(values.to_dense() if values.is_sparse else values, param)
+        elif codes is None:
+            continue
+        elif found == wanted and sharding.shard_of(codes, param) is sharding.local(codes):
+            result |= {CODES.format(key): codes, EXPONENTS.format(key): exponents}
+            continue
+        else:
+            lowest = element_exponents(key, param, state).to(weight.device)
+            values = compact.decode(sharding.shard_of(codes, param).to(lowest), lowest, moment)
+        values = values.to(weight.device, torch.float32)
+        if wanted is None:
+            result[key] = sharding.spread_like(values, param)
+        else:
+            codes, exponents = _encode(values, lowest, moment, wanted.order, wanted.sizes(param))
+            result[CODES.format(key)] = sharding.spread_like(codes, param)
+            result[EXPONENTS.format(key)] = exponents
+    if wanted is not None:
+        result[BLOCKS_KEY] = torch.tensor([wanted.layers, *wanted.order], device="cpu")
+    return result
+
+
+def _encode(
+    values: Tensor, lowest: Tensor | None, moment: int, order: list[int], sizes: list[int]
+) -> tuple[Tensor, Tensor]:
+    layers = values.permute(order).flatten().split(sizes)
+    if lowest is None:
+        exponents = [compact.exponents_for(layer, moment) for layer in layers]
+    else:
+        exponents = list(map(compact.block_maxima, lowest.permute(order).flatten().split(sizes)))
+    pairs = zip(layers, exponents, strict=True)
+    flat = torch.cat([compact.encode(*pair, moment, compact.NEAREST) for pair in pairs])
+    codes = compact.from_memory_order(flat, values.shape, order)
+    return codes.masked_fill_(values == 0, 0), torch.cat(exponents)
+
+
+def wanted_blocks(param: Tensor, dtype: torch.dtype | None, layers: int) -> Blocks | None:
+    if dtype is not torch.uint8:
+        return None
+    strides = layout.working_strides(sharding.local(param), by_rows=layers > 1)
+    return Blocks(layers, compact.memory_order(strides))
