@@ -39,8 +39,8 @@ def problem(device: torch.device) -> str | None:
         Gpu(device.index).compile('extern "C" __global__ void probe() {}', "probe", {})
     except Exception as error:
         return (
-            f"CuPy cannot compile ({error}). Run `pip install '{wheel}[ctk]'`, or set CUDA_PATH to "
-            "a CUDA toolkit"
+            f"CuPy cannot compile ({error}). Run `pip install -U '{wheel}[ctk]>=14'`, or set "
+            "CUDA_PATH to a CUDA toolkit"
         )
     return None
 

@@ -138,6 +138,9 @@ def _touched(gradient: Tensor) -> tuple[Tensor, Tensor]:
     rows, inverse = gradient._indices()[0].unique(return_inverse=True)
     values = gradient._values()
     summed = values.new_zeros(len(rows), values.shape[1])
-    summed.index_put_((inverse,), values, accumulate=True)
+    if values.is_cpu:  # each device has its own way to add in a fixed order
+        summed.index_add_(0, inverse, values)
+    else:
+        summed.index_put_((inverse,), values, accumulate=True)
     inside = (rows >= 0) & (rows < len(gradient))
     return rows[inside], summed[inside]

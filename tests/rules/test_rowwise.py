@@ -257,16 +257,16 @@ def test_a_very_frequent_index(repeats, dtype, name, max_grad_norm, backend):
 
 @pytest.mark.parametrize("repeats", REPEATS.values(), ids=REPEATS)
 @pytest.mark.usefixtures("_unchecked_indices")
-def test_frequent_indices_give_the_same_bits_in_any_order_of_work(repeats, fused):
+def test_frequent_indices_give_the_same_bits_in_any_order_of_work(repeats, backend):
     """The emulator takes a new order at each launch."""
-    (start,) = make_params([(6, 131)], fused.device)
+    (start,) = make_params([(6, 131)], backend.device)
     gradient, _ = frequent_gradients(repeats, start)
     threads_before, results = torch.get_num_threads(), []
     try:
         for threads in (1, 2, 5):
             torch.set_num_threads(threads)
             (table,) = clone_params([start])
-            _, optimizer = table_optimizer(CASES["lamb"], fused, table=table, max_grad_norm=1.0)
+            _, optimizer = table_optimizer(CASES["lamb"], backend, table=table, max_grad_norm=1.0)
             table.grad = gradient
             optimizer.step()
             results.append((table, optimizer.state[table]))
