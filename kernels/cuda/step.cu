@@ -1,41 +1,11 @@
 // One launch for a whole optimizer step: norms, trust ratios and the update of every layer.
 //
-// Blocks draw work items from a queue by ticket. The host orders the queue so that an item waits
-// only on earlier ones, and only running blocks hold tickets, so a grid of any size finishes.
 // The host defines RULE, WEIGHTS, MOMENTS, THREADS, CHUNK, BLOCKS_PER_SM, PAYLOAD_WORDS and
 // SPIN_LIMIT.
 
-#include "cuda/sync.h"
-#include "cuda/walk.h"
-#include "one_pass.h"
+#include "cuda/queue.h"
 
 namespace layerwise {
-
-using Word = unsigned long long;
-
-struct Item {
-  int layer;
-  int chunk;
-  int chunk_count;  // a pass that reads little takes several, as claiming an item costs time too
-  Pass pass;
-  unsigned run_end;  // the next item of another layer or pass
-  bool is_first;     // of this layer and pass
-};
-
-// All are zero between launches.
-enum Counter { kNextTicket, kBlocksDone, kLayersSurveyed, kFirstLayerCounter };
-// Each layer has one for each pass, and then these.
-enum LayerCounter { kChunksNotStepped = kPassCount, kLayerCounterCount };
-
-struct Launch {
-  Step step;
-  const Item* items;
-  unsigned* counters;
-  const Word* uploaded;  // the payload, if it was too large to pass by value
-  unsigned item_count;
-  int parameter_count;
-  Word payload[PAYLOAD_WORDS];  // what changes at every step: gradient addresses, then settings
-};
 
 struct Upload {
   Word* destination;
@@ -43,104 +13,10 @@ struct Upload {
   Word payload[PAYLOAD_WORDS];
 };
 
-// What the leader works out for its block.
-struct Assignment {
-  Item item;
-  Job job;
-  const Settings* settings;
-  Sums known_sums;
-  int size;             // of all the item's chunks
-  int expected_chunks;  // that complete the layer's sums
-  bool is_regular;
-  bool is_done;  // the queue is empty
-  bool guesses;  // whether the chunk can take its whole step at once
-  bool walks;
-  bool reports;
-  bool has_known_sums;  // they are reported in place of those of the walk
-};
-
 struct Shared {
   Assignment assignment;
   BlockScratch scratch;
 };
-
-LW_INLINE unsigned* counter_of(const Launch& launch, int which, int layer) {
-  return launch.counters + kFirstLayerCounter + static_cast<Index>(layer) * kLayerCounterCount +
-         which;
-}
-
-LW_INLINE const Word* payload_of(const Launch& launch) {
-  return launch.uploaded ? launch.uploaded : launch.payload;
-}
-
-// Leader only. Waits for the sums that an item needs, and works out what to do. Returns false if
-// the layer's other items of this pass have nothing to do.
-LW_INLINE bool assign(const Launch& launch, Assignment& assignment) {
-  const Step& step = launch.step;
-  const Item item = assignment.item;
-  const Layer& layer = step.layers[item.layer];
-  const Word* payload = payload_of(launch);
-  const Address gradient = payload[layer.parameter];
-  const Settings& settings =
-      reinterpret_cast<const Settings*>(payload + launch.parameter_count)[layer.group];
-  if (gradient == kNoGradient) {  // one item reports sums of zero for all
-    assignment.item.chunk = 0;
-    assignment.item.chunk_count = assignment.expected_chunks = 1;
-    assignment.known_sums = {};
-    assignment.has_known_sums = true;
-    assignment.reports = item.is_first && keeps_sums(step, settings, item.pass);
-    return false;
-  }
-
-  if (item.pass != kSurvey) {
-    if (step.guarded && runs(step, kSurvey)) {
-      await_result(launch.counters + kLayersSurveyed, step.layer_count);
-    }
-    if (is_skipped(step)) return false;
-  }
-  if (item.pass == kApply && settings.measure != Measure::kNone &&
-      runs(step, ratio_pass(settings))) {
-    await_result(counter_of(launch, ratio_pass(settings), item.layer), layer.chunk_count);
-  }
-
-  const Index start = static_cast<Index>(item.chunk) * CHUNK;
-  Job job = make_job<RULE>(step, layer, gradient, start, settings, item.pass,
-                           sums_of(step, ratio_pass(settings), item.layer));
-  if (item.pass == kApply && item.chunk == 0) step.ratios[item.layer] = job.ratio;
-  if (is_idle<RULE>(job)) return false;
-
-  assignment.walks = true;
-  assignment.reports = job.keeps_sums;
-  if (item.pass != kSurvey && tries_one_pass<RULE>(step, layer, settings)) {
-    const int place = layer.first_chunk + item.chunk;
-    assignment.guesses = item.pass == kMeasure;
-    if (item.pass == kApply && step.stepped[place]) {
-      assignment.known_sums = take_excess_back(job, settings, step.partials[place]);
-      assignment.has_known_sums = true;
-      assignment.walks = job.ratio != 1;
-      const unsigned* others = counter_of(launch, kChunksNotStepped, item.layer);
-      if (!assignment.walks && !assignment.reports && poll(others) == 0) return false;
-    }
-  }
-  assignment.settings = &settings;
-  assignment.expected_chunks = layer.chunk_count;
-  assignment.is_regular = is_regular<RULE>(job);
-  const int room = item.chunk_count * CHUNK;
-  assignment.size = layer.size - start < room ? layer.size - start : room;
-  assignment.job = job;
-  return true;
-}
-
-// Leader only. Takes the next item. A run of items with nothing to do costs no ticket each.
-LW_INLINE void claim(const Launch& launch, Assignment& assignment) {
-  const unsigned ticket = atomicAdd(launch.counters + kNextTicket, 1u);
-  assignment.is_done = ticket >= launch.item_count;
-  if (assignment.is_done) return;
-  assignment.item = launch.items[ticket];
-  assignment.guesses = assignment.walks = assignment.reports = assignment.has_known_sums = false;
-  if (!assign(launch, assignment))
-    atomicMax(launch.counters + kNextTicket, assignment.item.run_end);
-}
 
 // Each thread samples its first element, and the leader decides.
 LW_INLINE void guess(const Launch& launch, Assignment& assignment, BlockScratch& scratch) {
@@ -159,27 +35,39 @@ LW_INLINE void guess(const Launch& launch, Assignment& assignment, BlockScratch&
   __syncthreads();
 }
 
-// Returns this thread's share of the sums of one of the item's chunks.
-LW_INLINE Sums walk_chunk(const Assignment& assignment, int part) {
-  const Job& job = assignment.job;
-  const int begin = part * CHUNK;
-  const int size = assignment.size - begin < CHUNK ? assignment.size - begin : CHUNK;
-  const Sums sums = walk_stage<ChunkWalk, RULE>(job, begin, size, assignment.is_regular);
-  if (!has_overflowed(job, sums)) return sums;
-  const int first = begin + threadIdx.x * kPackSize;
-  return without_overflow<RULE>(job, sums, first, begin + size, kPackSize, kTileSize);
+LW_INLINE int chunk_begin(const Assignment& assignment) { return assignment.part * CHUNK; }
+
+LW_INLINE int chunk_end(const Assignment& assignment) {
+  const int end = chunk_begin(assignment) + CHUNK;
+  return end < assignment.size ? end : assignment.size;
 }
 
-LW_INLINE void work(const Launch& launch, const Assignment& assignment, BlockScratch& scratch) {
-  LW_ROLLED
-  for (int part = 0; part < assignment.item.chunk_count; ++part) {
-    Sums sums = assignment.walks ? walk_chunk(assignment, part) : Sums{};
-    if (!assignment.reports) continue;
-    if (part > 0) __syncthreads();  // the leader has read the last chunk's warps
+// Returns this thread's share of the sums of the item's present chunk.
+LW_INLINE Sums walk_chunk(const Assignment& assignment) {
+  const Job& job = assignment.job;
+  const int begin = chunk_begin(assignment), size = chunk_end(assignment) - begin;
+  const Sums sums = walk_stage<ChunkWalk, RULE>(job, begin, size, assignment.is_regular);
+  asm volatile("" ::: "memory");  // reread the bounds from shared memory, or registers spill
+  if (!has_overflowed(job, sums)) return sums;
+  const int first = chunk_begin(assignment) + threadIdx.x * kPackSize;
+  return without_overflow<RULE>(job, sums, first, chunk_end(assignment), kPackSize, kTileSize);
+}
+
+// An item of several chunks always reports.
+LW_INLINE void work(const Launch& launch, Assignment& assignment, BlockScratch& scratch) {
+  if (assignment.item.chunk_count == 0) return;
+  while (true) {
+    Sums sums = assignment.walks ? walk_chunk(assignment) : Sums{};
+    if (!assignment.reports) return;
+    const bool is_last = assignment.part + 1 == assignment.item.chunk_count;
     sums = block_sum(sums, scratch);
-    if (!is_leader()) continue;
-    const int place = launch.step.layers[assignment.item.layer].first_chunk + assignment.item.chunk;
-    launch.step.partials[place + part] = assignment.has_known_sums ? assignment.known_sums : sums;
+    if (is_leader()) {
+      const Item& item = assignment.item;
+      const int place = launch.step.layers[item.layer].first_chunk + item.chunk + assignment.part++;
+      launch.step.partials[place] = assignment.has_known_sums ? assignment.known_sums : sums;
+    }
+    if (is_last) return;
+    __syncthreads();  // the leader has read this chunk's warps, and moved on to the next
   }
 }
 

@@ -28,7 +28,7 @@ _SOURCES = {
     "layerwise_rows": "cuda/rows.cu",
 }
 _WARP_SIZE = 32
-_GLOBAL_COUNTERS = 3  # kFirstLayerCounter in step.cu
+_GLOBAL_COUNTERS = 3  # kFirstLayerCounter in queue.h
 _LAYER_COUNTERS = len(Pass) + 1  # kLayerCounterCount
 _SETTINGS_WORDS = abi.SETTINGS.itemsize // 8
 _IDLE_LAG = 2.0
