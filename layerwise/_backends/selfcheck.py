@@ -32,15 +32,21 @@ def check_against_torch(
     actual = _trial(make, rule, device, chunk, moments, rowwise)
     expected = _trial(reference, rule, torch.device("cpu"), chunk, moments, rowwise)
     for got, wanted in zip(actual, expected, strict=True):
-        # A result that is stored in few bits may round the other way, and the weights follow it.
-        coarse = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.uint8: 0.1}[moments]
-        tolerance = max(coarse, 2 * torch.finfo(wanted.dtype).eps) * wanted.abs().max()
-        if not (got.cpu() - wanted).abs().max() <= tolerance:
+        if not _agree(got.cpu(), wanted, moments):
             raise RuntimeError(
                 f"layerwise's CUDA kernel failed its self-check on {device}: its results differ "
                 'from plain torch. No weight was changed. Pass backend="torch" to go on, and '
                 "please report this with the output of `python -m layerwise`"
             )
+
+
+def _agree(got: Tensor, wanted: Tensor, moments: torch.dtype) -> bool:
+    """A compact moment may round the other way, and its weight follows it, but only rarely."""
+    usual = max(1e-5, 2 * torch.finfo(wanted.dtype).eps)
+    rare = max(usual, {torch.float32: 0.0, torch.bfloat16: 1e-2, torch.uint8: 0.1}[moments])
+    errors, scale = (got - wanted).abs(), wanted.abs().max()
+    on_average = usual + 2 * rare / wanted.numel()
+    return bool(errors.max() <= rare * scale and errors.mean() <= on_average * scale)
 
 
 def _trial(

@@ -1,4 +1,4 @@
-"""Format 2, which is format 1 with compact moments. docs/checkpoints.md describes it."""
+"""Format 2, which is format 1 with compact moments. docs/compact-moments.md describes it."""
 
 import math
 from collections.abc import Mapping

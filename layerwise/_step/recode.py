@@ -39,7 +39,8 @@ def blocks_of(state: Mapping[str, Any]) -> Blocks:
 def check_codes(key: str, param: Tensor, state: Mapping[str, Any]) -> None:
     codes = check_companion(f"its {CODES.format(key)}", state[CODES.format(key)], param)
     exponents, described = state.get(EXPONENTS.format(key)), state.get(BLOCKS_KEY)
-    if isinstance(exponents, Tensor) and isinstance(described, Tensor) and described.ndim == 1:
+    form = (described.dtype, described.shape) if isinstance(described, Tensor) else None
+    if isinstance(exponents, Tensor) and form == (torch.int64, (param.ndim + 1,)):
         check_backed(f"its {EXPONENTS.format(key)}", exponents)
         blocks = blocks_of(state)
         is_whole = codes.dtype is exponents.dtype is torch.uint8

@@ -14,6 +14,8 @@ from torch import Tensor
 from .._backends import layout
 from .._backends.executor import Backend, Executor, Inputs, Slot
 from .._backends.selection import select
+from .._options import Group
+from .._rules.compact import seed_of
 from .._rules.rule import Rule
 from .._rules.settings import Controls
 from . import checks, fingerprint, members, sharding
@@ -30,6 +32,17 @@ class Entry(NamedTuple):
     home: tuple[Backend, torch.device, bool]  # (backend, device, rowwise): one executor for each
     outline: object  # its group's, from GroupCache.outlines, when it was admitted
     claimed: set[int]  # the addresses of its state
+
+    def fits(self, param: Tensor, group: int, position: int, outline: object) -> bool:
+        """A slot with compact moments must round as a new one would, or a resume is not exact."""
+        seed = self.slot.seed
+        is_alike = (self.slot.group, self.outline) == (group, outline)
+        return is_alike and (seed is None or seed == seed_of(param, position))
+
+
+def _first_position(group: Group) -> int:
+    """Where its first parameter is in the user's group, of which it may be only a part."""
+    return int(group.get(PLACE_KEY, (0, 0))[1])
 
 
 class LayerTable:
@@ -99,10 +112,10 @@ class LayerTable:
         known = {id(param): (entry, taken) for param, entry, taken in old}
         params, numbers, entries, fingerprints = [], [], [], []
         for number, group in enumerate(self.groups.members):
-            for param in group:
+            outline = self.groups.outlines[number]
+            for position, param in enumerate(group, _first_position(work.groups[number])):
                 entry, taken = known.get(id(param), (None, None))
-                place = (number, self.groups.outlines[number])
-                if entry is not None and (entry.slot.group, entry.outline) != place:
+                if entry is not None and not entry.fits(param, number, position, outline):
                     entry = taken = None
                 params.append(param)
                 numbers.append(number)
@@ -183,7 +196,7 @@ class LayerTable:
         operands = (weight, None if settings.rowwise else gradient, output)
         backend = select(self._backend, (tensor for tensor in operands if tensor is not None))
         state = sources.state.get(param) or {}
-        _, first = work.groups[number].get(PLACE_KEY, (number, 0))
+        first = _first_position(work.groups[number])
         place = (number, first + index - bisect_left(self.group_numbers, number))
         slot, buffers, own = make_slot(self.rule, settings, place, param, gradient, state, claimed)
         if output is not None:

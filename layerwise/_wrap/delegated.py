@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from .. import _options as options
 from .._interop.torch_hooks import HOOK_TABLES, step_without_hooks
 from .._options import Group, StepOptions
+from .._rules.compact import refuse_compact
 from .._rules.precision import REMAINDER_DTYPES
 from .._rules.rescale import RESCALE_GRADIENT, SURVEY
 from .._rules.settings import Measure, Settings, Trust
@@ -53,6 +54,8 @@ class Delegated(Strategy):
                     "row: give rowwise groups to LARS, LAMB or AdamW, or to a LARC around SGD, "
                     "Adam or AdamW"
                 )
+            if type(self.optimizer).__module__.startswith("torch.optim"):
+                refuse_compact(group)  # it would ignore the key
             self.gradient_settings(group)
 
     def step(self, task: Task, closure: Closure | None) -> Any:
