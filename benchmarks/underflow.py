@@ -10,42 +10,19 @@ import itertools
 import math
 import platform
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor, nn
 
 import layerwise
 
+from .language_model import Transformer, random_batch
 from .results_file import ResultsFile, Row
 
 RESULTS = Path(__file__).parent / "results" / "underflow.json"
 STEPS, SEEDS, START_EXPONENTS = 300, (0, 1, 2), (0, 16, 30)
-BATCH_SIZE, CONTEXT, WIDTH = 16, 32, 32
+WIDTH = 32
 COMPARE_EVERY = 5
-TEXT = torch.tensor(list("".join(topics.values()).encode("ascii", "ignore")))
-
-
-class Transformer(nn.Module):
-    """It has no ReLU and no key bias, whose gradients can be zero for reasons besides underflow."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(128, WIDTH)
-        self.positions = nn.Parameter(torch.randn(CONTEXT, WIDTH))
-        options = {"activation": "gelu", "batch_first": True, "norm_first": True, "bias": False}
-        self.blocks = nn.ModuleList(
-            nn.TransformerEncoderLayer(WIDTH, 2, 4 * WIDTH, 0.0, **options) for _ in range(2)
-        )
-        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 128))
-
-    def forward(self, batch: Tensor) -> Tensor:
-        """The mean loss, in float32."""
-        hidden = self.tokens(batch[:, :-1]) + self.positions
-        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, dtype=hidden.dtype)
-        for block in self.blocks:
-            hidden = block(hidden, mask, is_causal=True)
-        return nn.functional.cross_entropy(self.head(hidden).float().mT, batch[:, 1:])
 
 
 def gradient_of(model: nn.Module) -> Tensor:
@@ -54,14 +31,13 @@ def gradient_of(model: nn.Module) -> Tensor:
 
 def train(policy: str, start_exponent: int, seed: int, steps: int = STEPS) -> Row:
     torch.manual_seed(seed)
-    reference = Transformer()
+    reference = Transformer(WIDTH)
     model = copy.deepcopy(reference).half()
     optimizer = layerwise.AdamW(model.parameters(), lr=1e-2)
     scaler = layerwise.LossScaler(2.0**start_exponent, policy=policy)
     skipped, lost, nonzero, losses = 0, 0, 0, []
     for step in range(1, steps + 1):
-        starts = torch.randint(len(TEXT) - CONTEXT, (BATCH_SIZE, 1))
-        batch = TEXT[starts + torch.arange(CONTEXT + 1)]
+        batch = random_batch()
         optimizer.zero_grad()
         loss = model(batch)
         losses.append(loss.item())
