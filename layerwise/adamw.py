@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -14,6 +15,7 @@ from ._options import BackendChoice, Group, Moments, StepOptions
 from ._rules.adam import ADAM, VARIANTS, adam_settings
 from ._rules.compact import moments_of
 from ._rules.settings import Settings
+from ._rules.trust import split_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -78,7 +80,10 @@ class AdamW(RuleOptimizer):
 
     def _settings(self, group: Group) -> Settings:
         decay, eps_placement = VARIANTS[options.choice("variant", group["variant"], VARIANTS)]
-        return adam_settings(group, decay, eps_placement, moments=moments_of(group))
+        moments = moments_of(group)
+        # It has no ratios to split, but a load lays out 8-bit blocks by this key, as LARC needs.
+        split = split_of(group) if moments is torch.uint8 else 1
+        return adam_settings(group, decay, eps_placement, moments=moments, split=split)
 
     def _import_group(self, saved: Group) -> None:
         foreign.import_adam_variant(saved)
