@@ -39,8 +39,9 @@ def moments(g, state, o):
     beta1, beta2 = o["betas"]
     t = state["t"] = state.get("t", 0) + 1
     share = 1 - beta1 if o.get("grad_averaging", True) else 1
-    m = state["m"] = beta1 * state.get("m", 0) + share * g
-    v = state["v"] = beta2 * state.get("v", 0) + (1 - beta2) * g * g
+    state["m"] = beta1 * state.get("m", 0) + share * g
+    state["v"] = beta2 * state.get("v", 0) + (1 - beta2) * g * g
+    m, v = state["m"], state["v"]  # read back, as the state may round them
     if not o.get("bias_correction", True):
         return m, v, 1, 1
     return m, v, 1 - beta1**t, 1 - beta2**t

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
-CORE = {"rules", "step", "wrapper", "checkpoints", "scaling", "monitor", "layers"}
+CORE = {"rules", "step", "wrapper", "checkpoints", "scaling", "monitor", "layers", "compact"}
 # These import matplotlib or a framework.
 OUTSIDE = {TESTS / "monitor" / f"test_{name}.py" for name in ("report", "findings", "callbacks")}
 # A test is left out if its body, its name or its parameters' ids hold one of these words.
