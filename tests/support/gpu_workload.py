@@ -2,9 +2,11 @@
 
 import torch
 
+from layerwise import LARCAdamW
 from layerwise._backends import selection
 from tests.gpu_check.rehearsal import IS_REHEARSAL
 from tests.support.cases import CASES, FUSED_CASES, give_gradients, make_params
+from tests.support.compact import COMPACT_CASES
 from tests.support.tensors import random_gradient
 
 # Two of these are outside the table. On the CPU, as in a rehearsal, the host would refuse them.
@@ -12,6 +14,59 @@ ROWS = [5, 0, 5, 2] if IS_REHEARSAL else [5, 0, 6, 5, -1, 2]
 
 
 def exercise(device, chunk):
+    exercise_every_rule(device, chunk)
+    exercise_guesses(device, chunk)
+    exercise_compact_moments(device, chunk)
+
+
+def step_with_and_without_gradients(optimizer, params):
+    """In the second step, every other parameter has no gradient."""
+    give_gradients(params)
+    optimizer.step()
+    for param in params[::2]:
+        param.grad = None
+    optimizer.step()
+    assert optimizer.backends_in_use == ("cuda",)
+
+
+def exercise_guesses(device, chunk):
+    """Layers that step in one pass, that do not, and that give part of their step back."""
+    for max_grad_norm in (None, 1.0):
+        params = make_params([(8192 + 2 * chunk + 1,)] * 4, device)
+        for param in params:
+            param.data.sign_()  # so that no guess depends on chance
+        params[2].data *= 1e-3
+        params[3].data[chunk:] *= 1e-3
+        options = {"max_grad_norm": max_grad_norm, "backend": "fused"}
+        optimizer = LARCAdamW(params, lr=0.014, **options)
+        step_with_and_without_gradients(optimizer, params)
+        (executor,) = optimizer._stepper.outcomes[0].executors
+        assert executor.stepped.view(4, -1)[:, 0].tolist() == [True, True, False, True]
+        assert (executor.ratios < 1).tolist() == [False, False, True, True]
+
+
+def exercise_compact_moments(device, chunk):
+    """Each pair of dtypes is a kernel to compile, so these are pairs that the tests use too."""
+    for name, dtype, usual, other in [
+        ("larc-adamw", torch.bfloat16, "int8", "bfloat16"),
+        ("lars", torch.float16, "bfloat16", "int8"),
+    ]:
+        for max_grad_norm in (None, 1.0):
+            whole = make_params([(8192 + 2 * chunk + 1,), (8192 + 70,), (0,)], device, dtype)
+            split = make_params([(3, 1367)] * 3, device, dtype)  # all but one layer is misaligned
+            wide = make_params([(4097,)], device)
+            groups = [
+                {"params": whole},
+                {"params": split[:2], "split": 3},
+                {"params": [split[2]], "split": 3, "moments": other},
+                {"params": wide, "moments": other},
+            ]
+            options = {"moments": usual, "max_grad_norm": max_grad_norm, "backend": "fused"}
+            optimizer = COMPACT_CASES[name].make(groups, **options)
+            step_with_and_without_gradients(optimizer, [*whole, *split, *wide])
+
+
+def exercise_every_rule(device, chunk):
     shapes = [(3 * chunk + 1,), (0,), (5,), (chunk,)]
     for name, case in CASES.items():
         for max_grad_norm in (None, 1.0):

@@ -1,4 +1,4 @@
-"""Runs kernels/step.cu on the CPU, behind the same interface as a real card.
+"""Runs kernels/cuda/step.cu on the CPU, behind the same interface as a real card.
 
 It executes the real source, driven by the real host code. It does not execute GPU machine code, and
 knows nothing of streams, flush-to-zero or speed.
@@ -95,6 +95,9 @@ class EmulatedGpu:
 
     def omit(self, file, line):
         self._runtime.emulator_omit(file.encode(), line)
+
+    def atomics_in_last_launch(self):
+        return self._runtime.emulator_atomics_in_last_launch()
 
     def compile(self, source, name, defines):
         library = ctypes.CDLL(build_kernel(source, name, defines, self.sanitizer))

@@ -56,6 +56,7 @@ struct Grid {
   unsigned block_count;
   Status status;
   long fruitless_polls;
+  int atomics;
   bool polled;
   char start_token, end_token;
 };
@@ -180,6 +181,7 @@ unsigned atomic_add(unsigned* address, unsigned amount) {
   relay(running->reader, address, &running->seen);
   relay(running->publisher, &running->fenced, address);
   grid.fruitless_polls = 0;
+  ++grid.atomics;
   const unsigned old = *address;
   *address = old + amount;
   return old;
@@ -208,6 +210,8 @@ extern "C" void emulator_omit(const char* file, int line) {
   omitted_file = file;
   omitted_line = line;
 }
+
+extern "C" int emulator_atomics_in_last_launch() { return grid.atomics; }
 
 // At most `resident` blocks are alive at once, and one of them is kept far behind the others.
 extern "C" int emulator_launch(Kernel kernel, const void* argument, unsigned blocks,
