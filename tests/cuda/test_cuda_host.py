@@ -77,7 +77,7 @@ def test_python_and_cpp_agree_on_every_record_and_enum():
     ours = ("cuda/step.cu", "cpu/launch.h", "rows.h")
     source = "".join(f'#include "{name}"\n' for name in ("type_traits", "cuda_words.h", *ours))
     source += "namespace layerwise {" + "".join(f"static_assert({c});\n" for c in claims) + "}"
-    source += f"/* {''.join(map(joined_source, ours))} */"  # so that edits rebuild
+    source += f"// {[*map(joined_source, ours)]!r}"  # on one line, so that edits rebuild
     defines = [f"-D{key}={value}" for key, value in SMALL.defines(cuda.Build(SGD.name, 7)).items()]
     assert build(source, f"-I{kernel_folder()}", *defines).exists()
 
