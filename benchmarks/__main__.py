@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from . import experts, features, measure, overhead, sizes, steps, tuning
+from . import experts, features, measure, overhead, sizes, steps, traffic, tuning
 from .models import MODELS
 from .results_file import ResultsFile, describe
 
@@ -25,6 +25,7 @@ SUITES = {
     for suite in (
         steps.compare,
         steps.scaling,
+        traffic.traffic,
         experts.experts,
         features.precision,
         features.scaler,

@@ -111,7 +111,7 @@ def _peer(path: str, params: list[Tensor]) -> Any:
 
 
 def traffic(args: Namespace) -> Iterator[Row]:
-    """One pass, compact moments and a global clip, over torch's fused AdamW, with bytes of state."""
+    """One pass, compact moments and a global clip, over torch's fused AdamW."""
     for model in [name for name in ("resnet50", "gpt2") if name in args.models] or args.models:
         yield from _race(_cases(args.device), model, args, args.rounds)
     # Each has a race of its own on one model, as some take tens of times as long.

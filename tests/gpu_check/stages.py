@@ -34,8 +34,9 @@ def phases(folder, *, tiny):
         Phase(120, [Stage("build", _module("tests.gpu_check.build"))]),
         Phase(210, checks),
         Phase(90, [benchmark("compare", "compare")]),
+        Phase(60, [benchmark("traffic", "traffic")]),
         Phase(80, [benchmark("tuning", "tuning")]),
-        Phase(90, [benchmark("features", "rowwise", "scaler", "monitor", "scaling", "overhead")]),
+        Phase(90, [benchmark("features", "rowwise", "scaler", "monitor", "overhead")]),
     ]
 
 
