@@ -6,8 +6,12 @@
 
 namespace layerwise {
 
+// In bytes. The hardware's own prefetcher starts over at every page.
+constexpr Address kPrefetchDistance = 2048;
+
 struct Job {
   char* data[kStreamCount];
+  Address ahead[kStreamCount];  // the CPU prefetches from here as it goes through `data`
   unsigned char* exponents[2];
   unsigned dither[2];  // for each moment, the bits that round the job's first element
   Coefficients coefficients;
@@ -91,6 +95,7 @@ LW_INLINE Job make_job(const Step& step, const Layer& layer, Address gradient, I
     const Address base = stream == kGradient ? gradient : Address(layer.data[stream]);
     const Index skipped = (layer.offset + start) * byte_width(layer.format.dtype[stream]);
     job.data[stream] = reinterpret_cast<char*>(base + skipped);
+    job.ahead[stream] = base + skipped + kPrefetchDistance;
   }
   const float steps_taken = layer.step ? *layer.step : 0;
   LW_UNROLL

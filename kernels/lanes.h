@@ -13,7 +13,7 @@
 // Not only for speed: GCC drops a call to a function that does nothing but prefetch.
 #define LW_INLINE inline __attribute__((always_inline))
 #define LW_UNROLL _Pragma("GCC unroll 8")
-#define LW_ROLLED
+#define LW_ROLLED _Pragma("GCC unroll 1")
 #endif
 
 namespace layerwise {

@@ -13,9 +13,11 @@ LW_INLINE unsigned exponent_of(Exponents exponents, int moment) {
   return exponents >> 16 * moment & 0xffu;
 }
 
+LW_INLINE Address block_of(Index index) { return static_cast<Address>(index) / kCodeBlockSize; }
+
 template <class R>
 LW_INLINE Exponents load_exponents(const Job& job, Index index) {
-  const Index block = index / kCodeBlockSize;
+  const Index block = block_of(index);
   return job.exponents[0][block] | (R::kMoments > 1 ? job.exponents[1][block] << 16 : 0);
 }
 
@@ -23,7 +25,7 @@ template <class R>
 LW_INLINE void store_exponents(const Job& job, Index index, Exponents exponents) {
   LW_UNROLL
   for (int moment = 0; moment < R::kMoments; ++moment) {
-    job.exponents[moment][index / kCodeBlockSize] = exponent_of(exponents, moment);
+    job.exponents[moment][block_of(index)] = exponent_of(exponents, moment);
   }
 }
 
@@ -40,14 +42,21 @@ constexpr unsigned kSignBit = 0x80000000u;
 constexpr unsigned kBitsOfOne = 127u << 23;
 constexpr int kDroppedBits = 20;  // a code keeps three of float32's 23
 
+// (y - 1) * scale, where `bits` are those of y.
+template <class L>
+LW_INLINE typename L::Real value_of(typename L::Bits bits, unsigned exponent) {
+  const auto scale = L::real(L::splat(exponent << 23));
+  return L::multiply_add(L::real(bits), scale, -scale);
+}
+
 template <class L>
 LW_INLINE typename L::Real decode_moment(Dtype dtype, int moment, typename L::Bits stored,
                                          Exponents exponents) {
   if (dtype == Dtype::kBfloat16) return L::real(stored << 16);
   if (dtype != Dtype::kUint8) return L::real(stored);
-  const float scale = Scalar::real(exponent_of(exponents, moment) << 23);
   const auto magnitude = moment == 0 ? stored & 0x7fu : stored;
-  const auto value = (L::real((magnitude << kDroppedBits) + kBitsOfOne) - 1.0f) * scale;
+  const auto value =
+      value_of<L>((magnitude << kDroppedBits) + kBitsOfOne, exponent_of(exponents, moment));
   return moment == 0 ? L::real(L::bits(value) | (stored << 24 & kSignBit)) : value;
 }
 
@@ -56,22 +65,24 @@ LW_INLINE typename L::Real decode_moment(Dtype dtype, int moment, typename L::Bi
 template <class L>
 LW_INLINE typename L::Bits encode_moment(Dtype dtype, int moment, typename L::Real& value,
                                          Exponents exponents, typename L::Bits dither) {
+  if (dtype == Dtype::kBfloat16) {  // this rounding takes a denormal on to zero by itself
+    const auto code = (roundable_bits<L>(value) + (dither >> 16)) >> 16;
+    value = L::real(code << 16);
+    return code;
+  }
   if (dtype != Dtype::kUint8) {
-    auto bits = without_denormals<L>(value);
-    if (dtype == Dtype::kBfloat16) {
-      bits = (roundable_bits<L>(L::real(bits)) + (dither >> 16)) & 0xffff0000u;
-    }
-    value = L::real(bits);
-    return dtype == Dtype::kBfloat16 ? bits >> 16 : bits;
+    value = L::real(without_denormals<L>(value));
+    return L::bits(value);
   }
   const unsigned exponent = exponent_of(exponents, moment);
   const auto sign = L::bits(value) & (moment == 0 ? kSignBit : 0u);
   const auto magnitude = L::real(L::bits(value) ^ sign);
-  auto bits = L::bits(magnitude * Scalar::real((254 - exponent) << 23) + 1.0f);
+  const float inverse_scale = Scalar::real((254 - exponent) << 23);
+  auto bits = L::bits(L::multiply_add(inverse_scale, magnitude, L::real(L::splat(kBitsOfOne))));
   bits = (bits + (dither >> (32 - kDroppedBits))) & ~0u << kDroppedBits;
   // The update is divided by the second moment, which must therefore not become zero.
   if (moment == 1) bits = L::larger(bits, L::splat(kBitsOfOne + (1u << kDroppedBits)));
-  value = L::real(L::bits((L::real(bits) - 1.0f) * Scalar::real(exponent << 23)) | sign);
+  value = L::real(L::bits(value_of<L>(bits, exponent)) | sign);
   return (bits - kBitsOfOne) >> kDroppedBits | sign >> 24;
 }
 

@@ -7,6 +7,8 @@
 
 namespace layerwise {
 
+constexpr int kCacheLine = 64;
+
 struct CpuLaunch {
   Step step;
   const Settings* settings;  // [group]

@@ -11,7 +11,6 @@ namespace {
 
 constexpr Index kRowsPerTurn = 64;
 constexpr Index kSegmentsPerTurn = 4;
-constexpr Index kCacheLine = 64;
 constexpr Index kPrefetchedBytes = 1024;  // of each stream; the loops prefetch the rest
 
 struct ThreadWorker {

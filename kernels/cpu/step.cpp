@@ -118,7 +118,9 @@ class CpuStep {
     if (rank + 1 < step_.layer_count) prefetch_start(launch_.by_size[rank + 1]);
     for (Pass pass : {kSurvey, kMeasure, kApply}) {
       if (pass < first || pass > last || !takes_part(layer, pass)) continue;
-      const Job job = job_for(layer, pass);
+      Job job = job_for(layer, pass);
+      if (pass == kApply && rank + 1 < step_.layer_count)
+        look_ahead(layer, launch_.by_size[rank + 1], job);
       for (int turn = 0; turn < chunk_count(layer); ++turn) run_chunk(layer, pass, job, turn);
       if (job.keeps_sums) add_chunks(layer, pass);
     }
@@ -140,9 +142,27 @@ class CpuStep {
     }
   }
 
+  // What the norms have just read of a small layer is in the cache, so its update would leave the
+  // memory idle. It fetches those streams of the next layer instead.
+  void look_ahead(int layer, int next, Job& job) const {
+    if (chunk_count(layer) > 1 || !takes_part(layer, ratio_pass(settings(layer)))) return;
+    if (gradient(next) == kNoGradient) return;
+    const Stage norms = stage_of(step_, settings(layer), ratio_pass(settings(layer)));
+    const Layer& row = step_.layers[next];
+    for (int stream = 0; stream < kStreamCount; ++stream) {
+      const Dtype dtype = row.format.dtype[stream];
+      if (dtype == Dtype::kAbsent || !R::reads(norms, stream)) continue;
+      const Address start = stream == kGradient ? gradient(next) : Address(row.data[stream]);
+      job.ahead[stream] = start + row.offset * byte_width(dtype);
+    }
+  }
+
   Job job_for(int layer, Pass pass) const {
     const Sums& sums = sums_of(step_, ratio_pass(settings(layer)), layer);
-    return make_job<R>(step_, step_.layers[layer], gradient(layer), 0, settings(layer), pass, sums);
+    Job job =
+        make_job<R>(step_, step_.layers[layer], gradient(layer), 0, settings(layer), pass, sums);
+    if (!R::reads(job.stage, kGradient)) job.ahead[kGradient] = job.ahead[kWeight];
+    return job;
   }
 
   void run_chunk(int layer, Pass pass, const Job& job, int turn) {

@@ -53,7 +53,6 @@ struct Vectors {
 
   using Real = typename VectorOf<float, lanes>::Type;
   using Bits = typename VectorOf<std::uint32_t, lanes>::Type;
-  using Doubles = typename VectorOf<double, lanes>::Type;
 
   static LW_INLINE Real real(Bits x) { return reinterpret_cast<Real>(x); }
   static LW_INLINE Bits bits(Real x) { return reinterpret_cast<Bits>(x); }

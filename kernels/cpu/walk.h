@@ -13,9 +13,23 @@ template <class R, Stage stage>
 struct RangeWalk {
   // A lane adds 32 squares in float32 before they move to double, so a norm is within 1e-6.
   static constexpr Index kSquaresInFloat = 32;
-  // In bytes. The hardware's own prefetcher starts over at every page.
-  static constexpr Index kPrefetchDistance = 1024;
+  static constexpr Index kLongestRun = 16 * kSquaresInFloat;
   static constexpr bool kReadsMoments = R::kMoments > 0 && R::reads(stage, kFirst);
+
+  // Asks for the cache lines that a later turn of the loop will need in place of these elements.
+  static LW_INLINE void prefetch(const Job& job, Format format, Index index, int count) {
+    LW_UNROLL
+    for (int stream = 0; stream < kStreamCount; ++stream) {
+      const Dtype dtype = format.dtype[stream];
+      const bool is_wanted =
+          R::reads(stage, stream) || (applies(stage) && stream == kGradient && !is_compact(format));
+      if (!is_wanted || dtype == Dtype::kAbsent) continue;
+      const Address first = job.ahead[stream] + index * byte_width(dtype);
+      for (int byte = 0; byte < count * byte_width(dtype); byte += kCacheLine) {
+        __builtin_prefetch(reinterpret_cast<const char*>(first + byte));
+      }
+    }
+  }
 
   template <class L>
   static LW_INLINE Element<L> load(const Job& job, Format format, Index index) {
@@ -24,9 +38,7 @@ struct RangeWalk {
     for (int stream = 0; stream < kStreamCount; ++stream) {
       const Dtype dtype = format.dtype[stream];
       if (!R::reads(stage, stream) || dtype == Dtype::kAbsent) continue;
-      const char* address = job.data[stream] + index * byte_width(dtype);
-      __builtin_prefetch(address + kPrefetchDistance);
-      element.stored[stream] = load_lanes<L>(address, dtype);
+      element.stored[stream] = load_lanes<L>(job.data[stream] + index * byte_width(dtype), dtype);
     }
     return element;
   }
@@ -42,53 +54,63 @@ struct RangeWalk {
     }
   }
 
-  // The elements from `begin` to `end`, which with 8-bit moments are at most one block.
   template <class L>
-  static LW_INLINE void visit(const Job& job, Format format, Index begin, Index end,
-                              Squares<L>& squares) {
-    const bool coded = kReadsMoments && has_codes(format);
-    Exponents exponents = coded ? load_exponents<R>(job, begin) : 0;
-    Moments<L> advanced[kCodeBlockSize / L::kLanes];
-    if (coded && advances(stage)) {
-      Largest<L> largest = {};
-      for (int at = 0; at < end - begin; at += L::kLanes) {
-        const Element<L> element = load<L>(job, format, begin + at);
-        advanced[at / L::kLanes] = open_moments<R, stage>(job, format, element, exponents);
-        largest.add(advanced[at / L::kLanes]);
-      }
-      exponents = exponents_for(L::largest_lane(largest.first), L::largest_lane(largest.second));
-      store_exponents<R>(job, begin, exponents);
-    }
-    for (int at = 0; at < end - begin; at += L::kLanes) {
-      Element<L> element = load<L>(job, format, begin + at);
-      const Moments<L> moments = coded && advances(stage)
-                                     ? advanced[at / L::kLanes]
-                                     : open_moments<R, stage>(job, format, element, exponents);
-      close_element<R, stage>(job, format, element, moments, exponents, begin + at, squares);
-      store(job, format, begin + at, element);
-    }
+  static LW_INLINE constexpr int stride(Format format) {
+    return kReadsMoments && has_codes(format) ? kCodeBlockSize : L::kLanes;
   }
 
-  template <class L>
-  static LW_INLINE constexpr Index stride(Format format) {
-    return kReadsMoments && has_codes(format) ? kCodeBlockSize : L::kLanes;
+  // Goes through a run of at most kLongestRun elements. `whole` promises whole strides.
+  template <class L, bool whole>
+  static LW_INLINE void visit(const Job& job, Format format, Index begin, Index end,
+                              Squares<L>& squares) {
+    const bool coded = kReadsMoments && has_codes(format), recodes = coded && advances(stage);
+    const auto size_at = [&](Index index) {
+      return whole || end - index > stride<L>(format) ? stride<L>(format) : int(end - index);
+    };
+    // New codes wait for their block's exponents. A loop of its own for those lets blocks overlap.
+    Moments<L> advanced[kLongestRun / L::kLanes];
+    for (Index block = begin; recodes && block < end; block += kCodeBlockSize) {
+      const Exponents exponents = load_exponents<R>(job, block);
+      Largest<L> largest = {};
+      for (int at = 0; at < size_at(block); at += L::kLanes) {
+        Moments<L>& moments = advanced[static_cast<unsigned>(block - begin + at) / L::kLanes];
+        moments = open_moments<R, stage>(job, format, load<L>(job, format, block + at), exponents);
+        largest.add(moments);
+      }
+      const unsigned first = L::largest_lane(largest.first),
+                     second = L::largest_lane(largest.second);
+      store_exponents<R>(job, block, exponents_for(first, second));
+    }
+    for (Index block = begin; block < end; block += stride<L>(format)) {
+      prefetch(job, format, block, stride<L>(format));
+      const Exponents exponents = coded ? load_exponents<R>(job, block) : 0;
+      for (int at = 0; at < size_at(block); at += L::kLanes) {
+        Element<L> element = load<L>(job, format, block + at);
+        const Moments<L> moments =
+            recodes ? advanced[static_cast<unsigned>(block - begin + at) / L::kLanes]
+                    : open_moments<R, stage>(job, format, element, exponents);
+        close_element<R, stage>(job, format, element, moments, exponents, block + at, squares);
+        store(job, format, block + at, element);
+      }
+    }
   }
 
   // The compiler drops the arithmetic of sums that are not picked up here.
   template <class L, bool keeps_sums>
   static LW_INLINE Sums run_vectors(const Job& job, Format format, Index begin, Index end) {
     constexpr Index kRunSize = kSquaresInFloat * L::kLanes;
-    typename L::Doubles totals[kSumCount] = {};
+    double totals[kSumCount][L::kLanes] = {};
     for (Index run = begin; run < end; run += kRunSize) {
       const Index run_end = run + kRunSize < end ? run + kRunSize : end;
       Squares<L> squares = {};
-      for (Index index = run; index < run_end; index += stride<L>(format)) {
-        visit(job, format, index, index + stride<L>(format), squares);
-      }
+      visit<L, true>(job, format, run, run_end, squares);
       if (!keeps_sums) continue;
       LW_UNROLL
       for (int sum = 0; sum < kSumCount; ++sum) {
-        totals[sum] += __builtin_convertvector(squares.of[sum], typename L::Doubles);
+        float lanes[L::kLanes];
+        std::memcpy(lanes, &squares.of[sum], sizeof lanes);
+        LW_ROLLED
+        for (int lane = 0; lane < L::kLanes; ++lane) totals[sum][lane] += lanes[lane];
       }
     }
     Sums sums = {};
@@ -126,7 +148,7 @@ struct RangeWalk {
       sums = run_vectors<L, true>(job, format, begin, tail);
     }
     Squares<OneLane> squares = {};
-    if (tail < end) visit(job, format, tail, end, squares);
+    visit<OneLane, false>(job, format, tail, end, squares);
     return sums + widened(squares);
   }
 

@@ -23,6 +23,7 @@ struct Coefficients {
   float eps_outside;
   float decoupled_decay;
   float rate;
+  bool has_coupled_decay;
   bool measures_direction;  // in kWholeStep, rather than the change made
 };
 
@@ -121,6 +122,7 @@ struct Rule {
     Coefficients c = {};
     c.signed_clip = settings.maximize ? -clip_factor : clip_factor;
     (settings.decay == Decay::kCoupled ? c.coupled_decay : c.decoupled_decay) = decay;
+    c.has_coupled_decay = c.coupled_decay != 0;
     c.gradient_factor = before;
     c.rate = after;
     Self::fold(settings, steps_taken, c);
@@ -132,7 +134,7 @@ struct Rule {
   static LW_INLINE typename L::Real decayed(const Coefficients& c, typename L::Real weight,
                                             typename L::Real unscaled) {
     const auto clipped = c.signed_clip * unscaled;
-    return c.coupled_decay != 0 ? L::multiply_add(c.coupled_decay, weight, clipped) : clipped;
+    return c.has_coupled_decay ? L::multiply_add(c.coupled_decay, weight, clipped) : clipped;
   }
 
   template <class L>

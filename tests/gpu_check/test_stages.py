@@ -50,7 +50,7 @@ def test_stages_fail_when_plain_torch_would_take_the_steps(tmp_path):
     assert set(verdicts.values()) == {"failed"}
     assert "the steps were taken by {('torch',)}" in outputs["digits"]
     assert "the steps were taken by {('torch',)}" in outputs["imagenet"]
-    assert "failed: rowwise, scaler, monitor, scaling, overhead" in outputs["features"]
+    assert "failed: rowwise, scaler, monitor, overhead" in outputs["features"]
 
 
 @pytest.mark.parametrize(
