@@ -12,6 +12,8 @@ from tests.support.processes import ROOT, python
 
 from . import build, diagnosis, rehearsal, runner, stages
 
+PEER_LIBRARIES = {"timm", "pytorch_optimizer", "apex", "FlashAdamW", "bitsandbytes", "torchao"}
+
 
 def test_the_rehearsal(tmp_path):
     python("-m", "tests.gpu_check", "--rehearse", tmp_path, timeout=2000)
@@ -23,8 +25,9 @@ def test_the_rehearsal(tmp_path):
             if path.name == "cuda-tuning.json":
                 assert row["gpt2_ms"] > 0
             elif "error" in row:
-                assert not row["optimizer"].startswith(("layerwise", "torch"))
-            elif "derived" not in row.get("case", ""):
+                name = row.get("optimizer") or row["case"]
+                assert name.split()[0] in PEER_LIBRARIES
+            else:
                 assert {"ms", "host_ms"} <= row.keys()
     assert json.loads((tmp_path / "cuda-tuning.json").read_text())["rows"][-1]["best"]
     assert '"kernel_ms"' in (tmp_path / "cuda-compare.json").read_text()
