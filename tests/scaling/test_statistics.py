@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -222,6 +223,18 @@ def test_checkpoints_load_across_policies():
         assert other.get_scale() == 2**9
     scaler.load_state_dict(other.state_dict())
     assert_identical(scaler.state_dict(), choosing(2.0**9).state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_distributed_loader_resumes_statistics_or_starts_them_afresh(tmp_path):
+    run(saved := choosing(), [1.0, 3.0, torch.inf])
+    dcp.save({"choosing": saved, "searching": LossScaler(2.0**9)}, checkpoint_id=tmp_path)
+    resumed, switched = choosing(), choosing()
+    partial_load = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load({"choosing": resumed}, checkpoint_id=tmp_path)
+    dcp.load({"searching": switched}, checkpoint_id=tmp_path, planner=partial_load)
+    assert_identical(resumed.state_dict(), saved.state_dict())
+    assert_identical(switched.state_dict(), choosing(2.0**9).state_dict())
 
 
 @pytest.mark.parametrize("bad", [{"variance": -1.0}, {"mean": math.nan}, None])
