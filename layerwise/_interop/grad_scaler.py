@@ -5,6 +5,13 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .proxies import calling_instance
+
+
+def calling_scaler() -> Any:
+    """The loss scaler whose `step()` has called the optimizer, or None."""
+    return calling_instance("scal", "GradScaler", "LossScaler")
+
 
 def left_by_grad_scaler(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
     """The loss scale and the verdict that `scaler.step()` has set as attributes, if it has."""

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._interop.grad_scaler import left_by_grad_scaler
-from .._interop.proxies import calling_instance
+from .._interop.grad_scaler import calling_scaler, left_by_grad_scaler
 
 # The noise scale grows during a run, and a plain mean would never forget the large early gradients.
 DECAY = 0.98
@@ -30,7 +29,7 @@ class MicroBatch:
         one = torch.ones((), dtype=torch.float32, device=self.squares[0].device)
         if scale is not None:
             self.loss_scale = scale.clone()
-        elif (scaler := calling_instance("scal", "GradScaler", "LossScaler")) is not None:
+        elif (scaler := calling_scaler()) is not None:
             self.loss_scale = scaler.scale(one)
 
     @property
