@@ -73,11 +73,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def machine(device: torch.device, size: sizes.Sizes) -> dict[str, Any]:
     streamed = size(1 << 27 if device.type == "cuda" else 1 << 26)
-    cpuinfo = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
     wanted = re.compile(r"torch|numpy|timm|pytorch.optimizer|apex|cupy.*")
     return {
-        "cpu": model[1] if model else platform.processor(),
+        "cpu": measure.cpu_name(),
         "threads": torch.get_num_threads(),
         "gpu": torch.cuda.get_device_name() if device.type == "cuda" else None,
         "bandwidth_gb_per_s": round(measure.bandwidth(device, streamed), 1),

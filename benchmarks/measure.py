@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import platform
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -121,6 +124,12 @@ def cpu_host_ms(step: Action, rounds: int = 30) -> float:
     """The time of one of our CPU steps with the kernel left out."""
     with mock.patch.object(extension.native, "step", _do_nothing):
         return interleave({"step": step}, torch.device("cpu"), rounds)["step"].ms
+
+
+def cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
+    return model[1] if model else platform.processor()
 
 
 def bandwidth(device: torch.device, elements: int) -> float:

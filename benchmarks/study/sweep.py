@@ -1,18 +1,17 @@
-"""Trains every combination, and keeps the results as JSON Lines: a header, then a run to a line."""
+"""Trains every combination of optimizer, batch size, learning rate and seed."""
 
 from __future__ import annotations
 
 import itertools
-import json
-import platform
-import re
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from tqdm import tqdm
 
+from ..journal import Journal, read_rows
+from ..measure import cpu_name
 from .training import CONTENDERS, Data, train
 
 
@@ -35,37 +34,13 @@ class Run(NamedTuple):
 
 
 def read_runs(path: Path) -> list[Run]:
-    return [Run(**json.loads(line)) for line in path.read_text().splitlines()[1:]]
-
-
-def header(settings: Settings) -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    cpu = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
-    machine: dict[str, Any] = {
-        "cpu": cpu[1] if cpu else platform.processor(),
-        "threads": torch.get_num_threads(),
-        "torch": torch.__version__,
-    }
-    return json.dumps({"settings": settings._asdict(), "machine": machine})
-
-
-def start_or_resume(partial: Path, settings: Settings) -> list[Run]:
-    text = partial.read_text() if partial.exists() else ""
-    whole_lines = text[: text.rfind("\n") + 1] or header(settings) + "\n"
-    if whole_lines.splitlines()[0] != header(settings):
-        raise SystemExit(
-            f"{partial} is an unfinished study with other settings or from another machine. "
-            "Repeat the options in its first line, or delete it"
-        )
-    partial.parent.mkdir(parents=True, exist_ok=True)
-    partial.write_text(whole_lines)
-    return read_runs(partial)
+    return [Run(**row) for row in read_rows(path)]
 
 
 def sweep(data: Data, settings: Settings, results: Path) -> None:
-    """Replaces `results` only when complete. Until then the runs go to a file beside it."""
-    partial = results.with_suffix(".partial")
-    finished = {run[:4] for run in start_or_resume(partial, settings)}
+    machine = {"cpu": cpu_name(), "threads": torch.get_num_threads(), "torch": torch.__version__}
+    journal = Journal(results, {"settings": settings._asdict(), "machine": machine})
+    finished = {run[:4] for run in read_runs(journal.path)}
     cases = [
         (name, batch_size, lr, seed)
         for seed, name in itertools.product(range(settings.seeds), CONTENDERS)
@@ -77,6 +52,5 @@ def sweep(data: Data, settings: Settings, results: Path) -> None:
         start = time.process_time()
         accuracies = train(data, *case, settings.epochs)
         run = Run(*case, *accuracies, round(time.process_time() - start, 2))
-        with partial.open("a") as file:
-            print(json.dumps(run._asdict()), file=file)
-    partial.replace(results)
+        journal.append(run._asdict())
+    journal.finish()

@@ -9,10 +9,10 @@ import argparse
 from pathlib import Path
 
 from .corpus import GCIDE
-from .journal import read_runs
 from .plan import PLAN, Plan
 from .plots import save_plots
 from .runner import run_study, use_one_core
+from .runs import read_runs
 from .tables import tables
 
 ROOT = Path(__file__).parents[2]

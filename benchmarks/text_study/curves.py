@@ -7,8 +7,8 @@ from collections import defaultdict
 from statistics import mean
 from typing import NamedTuple
 
-from .journal import Runs
 from .plan import Sweep
+from .runs import Runs
 
 TITLES = {"transformer": "Transformer", "experts": "Mixture of experts", "lora": "LoRA"}
 NOISE_STAGES = ("after the warm-up", "at the end")

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .curves import NOISE_STAGES, TITLES, Point, best, curve, noise_scales
-from .journal import Runs
 from .plan import OPTIMIZERS, Plan, Sweep
+from .runs import Runs
 
 COLORS = dict(zip(OPTIMIZERS, ("#444444", "#0072b2", "#d55e00"), strict=True))
 MARKERS = dict(zip(OPTIMIZERS, "os^", strict=True))

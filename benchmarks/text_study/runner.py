@@ -5,14 +5,16 @@ from __future__ import annotations
 import multiprocessing
 from collections.abc import Iterator
 from functools import cache, partial
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
-from . import journal
+from ..journal import Journal
 from .corpus import read_passages
 from .plan import Case
+from .runs import read_runs
 from .tasks import Task, load_task
 from .training import Outcome, train
 
@@ -43,12 +45,12 @@ def outcomes(
 
 
 def run_study(cases: list[Case], text: Path, pretrained: str, workers: int, results: Path) -> None:
-    """Replaces `results` only when complete. Until then the runs go to a file beside it."""
-    unfinished = results.with_suffix(".partial")
-    finished = journal.start_or_resume(unfinished, {"text": text.name, "pretrained": pretrained})
+    versions = {name: version(name) for name in ("torch", "transformers", "peft")}
+    journal = Journal(results, {"text": text.name, "pretrained": pretrained, **versions})
+    finished = read_runs(journal.path)
     missing = [case for case in cases if case not in finished]
     runs = outcomes(missing, text, pretrained, workers)
     done = len(cases) - len(missing)
     for case, outcome in tqdm(runs, initial=done, total=len(cases), unit="run", smoothing=0):
-        journal.append(unfinished, case, outcome)
-    unfinished.replace(results)
+        journal.append({**case._asdict(), **outcome._asdict()})
+    journal.finish()

@@ -6,8 +6,8 @@ import math
 from statistics import mean
 
 from .curves import NOISE_STAGES, TITLES, Point, best, curve, noise_scales
-from .journal import Runs
 from .plan import OPTIMIZERS, Plan, Sweep
+from .runs import Runs
 
 
 def markdown(columns: list[str], rows: list[list[str]]) -> str:

@@ -9,9 +9,11 @@ import torch
 import transformers
 from PIL import Image
 
-from benchmarks.text_study import corpus, curves, journal, runner, tables, tasks, training
+from benchmarks.journal import Journal
+from benchmarks.text_study import corpus, curves, runner, tables, tasks, training
 from benchmarks.text_study.__main__ import RESULTS, main
 from benchmarks.text_study.plan import PLAN, Plan, Sweep
+from benchmarks.text_study.runs import read_runs
 from tests.support.processes import ROOT
 
 SWEEP = Sweep("transformer", 4, 3, (0.01,))
@@ -40,7 +42,7 @@ def study(folder):
     names = {"text": "text.gz", "pretrained": "gpt2", "results": "runs.jsonl", "images": "plots"}
     paths = [f"--{option}={folder / name}" for option, name in names.items()]
     main([*paths, "--seeds=1", "--workers=1"], TINY)
-    return {case: run[:2] for case, run in journal.read_runs(folder / "runs.jsonl").items()}
+    return {case: run[:2] for case, run in read_runs(folder / "runs.jsonl").items()}
 
 
 def test_the_study_runs_every_case_and_resumes(folder, monkeypatch, capsys):
@@ -70,9 +72,9 @@ def test_the_study_runs_every_case_and_resumes(folder, monkeypatch, capsys):
 
 
 def test_an_unfinished_study_of_another_text_is_refused(tmp_path):
-    journal.start_or_resume(tmp_path / "runs.partial", {"text": "one"})
-    with pytest.raises(SystemExit, match="other inputs"):
-        journal.start_or_resume(tmp_path / "runs.partial", {"text": "another"})
+    Journal(tmp_path / "runs.jsonl", {"text": "one"})
+    with pytest.raises(SystemExit, match="other settings"):
+        Journal(tmp_path / "runs.jsonl", {"text": "another"})
 
 
 def test_a_text_that_is_missing_or_short_is_refused(folder, capsys):
@@ -113,7 +115,7 @@ def test_a_rate_at_which_one_seed_diverged_is_not_the_best():
 
 def test_the_page_shows_the_committed_results():
     page = (ROOT / "docs" / "transformer-study.md").read_text()
-    runs = journal.read_runs(RESULTS)
+    runs = read_runs(RESULTS)
     assert set(runs) == set(PLAN.cases(seeds=3))
     assert len({sweep.batch_size * sweep.steps for sweep in PLAN.by_batch_size}) == 1
     for table in tables.tables(runs, PLAN).values():
