@@ -1,3 +1,4 @@
+import gc
 import zlib
 
 import pytest
@@ -27,6 +28,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.quick)
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA card: see `make gpu-check`"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full garbage collection walks torch's modules and all the test items
 
 
 @pytest.fixture(autouse=True)

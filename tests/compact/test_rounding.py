@@ -32,6 +32,7 @@ def test_rounding_has_no_bias_over_elements_or_over_steps(sign, moments, backend
     assert errors.mean(0).std(1).max() < 0.1  # fair coins would give 0.07
 
 
+@pytest.mark.slow
 def test_a_second_moment_follows_a_tenfold_fall_in_the_gradients(moments, backend):
     param, optimizer = make(4096, backend, moments, betas=(0.9, 0.0))
     param.grad = torch.ones_like(param)

@@ -24,6 +24,7 @@ SCALERS = {  # the scales are small and changing, so that no guess would pass
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
 @pytest.mark.parametrize("make_scaler", SCALERS.values(), ids=SCALERS)
 @pytest.mark.parametrize("unscales_first", [False, True])

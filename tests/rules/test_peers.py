@@ -85,6 +85,7 @@ def larc_sgd(groups, **options):
     return layerwise.LARC(torch.optim.SGD(groups, **options), 1e-3, clip=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("theirs", "ours", "agree_at_zero"),
     [

@@ -28,6 +28,7 @@ def units_apart(a, b):
     return (a.view(torch.int16).int() - b.view(torch.int16).int()).abs().max()
 
 
+@pytest.mark.slow
 @every_fused_case
 @every_half
 def test_small_steps_add_up_as_in_float32(case, dtype, backend):

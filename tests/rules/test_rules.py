@@ -172,6 +172,7 @@ def test_kernel_with_the_shipped_block_and_chunk_sizes(case, max_grad_norm, emul
     follower.check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-15, 1.0, 1e15])
 @pytest.mark.parametrize("constant", [False, True])
 def test_norms_are_within_1e_6(scale, constant, backend):

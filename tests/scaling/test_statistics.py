@@ -47,6 +47,7 @@ def test_the_scale_is_the_largest_power_of_two_that_leaves_room():
     )
 
 
+@pytest.mark.slow
 def test_old_gradients_are_forgotten():
     exponents = run(choosing(), [1.0] * 100 + [2.0**-10] * 900)
     assert (exponents[99], exponents[-1]) == (13, 23)
