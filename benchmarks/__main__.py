@@ -112,8 +112,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name in args.suites:
         if not run_suite(name, args, header):
             failed.append(name)
-        if args.compile:
-            torch.compiler.reset()  # its caches hold gigabytes of state
         gc.collect()
     if failed:
         sys.exit(f"error: these suites failed: {', '.join(failed)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
@@ -80,6 +81,9 @@ def compare(args: Namespace) -> Iterator[Row]:
             compiles = args.compile and dtype == "float32" and model != "small"
             field = OURS | BASELINES | peers | (contenders.COMPILED if compiles else {})
             rows = _race(field, args.sizes.model(model), getattr(torch, dtype), args)
+            if compiles:
+                torch.compiler.reset()  # its caches hold gigabytes of the race's state
+            gc.collect()
             for name, row in rows.items():
                 if name in OURS and field[name].is_layerwise:
                     alike = [rows[n] for n in peers if peers[n].baseline == field[name].baseline]
