@@ -105,10 +105,10 @@ LW_INLINE Moments<L> open_moments(const Job& job, Format format, const Element<L
   return moments;
 }
 
-// The second half. It rounds before it measures, so that a norm is that of the step really taken.
-template <class R, Stage stage, class L, class Total>
-LW_INLINE void close_element(const Job& job, Format format, Element<L>& element, Moments<L> moments,
-                             Exponents exponents, Index index, Total& squares) {
+// Puts advanced moments into the element, and leaves them rounded as they are stored.
+template <class R, Stage stage, class L>
+LW_INLINE void round_moments(const Job& job, Format format, Element<L>& element,
+                             Moments<L>& moments, Exponents exponents, Index index) {
   if (R::kMoments > 0 && advances(stage)) {
     const Dtype dtype = format.dtype[kFirst];
     const auto place = L::ramp(static_cast<unsigned>(index) * kDitherStride, kDitherStride);
@@ -119,6 +119,13 @@ LW_INLINE void close_element(const Job& job, Format format, Element<L>& element,
           encode_moment<L>(dtype, 1, moments.second, exponents, place + job.dither[1]);
     }
   }
+}
+
+// The second half. It rounds before it measures, so that a norm is that of the step really taken.
+template <class R, Stage stage, class L, class Total>
+LW_INLINE void close_element(const Job& job, Format format, Element<L>& element, Moments<L> moments,
+                             Exponents exponents, Index index, Total& squares) {
+  round_moments<R, stage>(job, format, element, moments, exponents, index);
   R::template transform<stage>(job.coefficients, format, element, moments, squares);
 }
 

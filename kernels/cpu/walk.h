@@ -15,6 +15,7 @@ struct RangeWalk {
   static constexpr Index kSquaresInFloat = 32;
   static constexpr Index kLongestRun = 16 * kSquaresInFloat;
   static constexpr bool kReadsMoments = R::kMoments > 0 && R::reads(stage, kFirst);
+  static constexpr int kVectorsOfLead = 16;
 
   // Asks for the cache lines that a later turn of the loop will need in place of these elements.
   static LW_INLINE void prefetch(const Job& job, Format format, Index index, int count) {
@@ -43,13 +44,13 @@ struct RangeWalk {
     return element;
   }
 
-  template <class L>
+  template <Stage writer = stage, class L>
   static LW_INLINE void store(const Job& job, Format format, Index index,
                               const Element<L>& element) {
     LW_UNROLL
     for (int stream = 0; stream < kStreamCount; ++stream) {
       const Dtype dtype = format.dtype[stream];
-      if (!R::writes(stage, stream) || dtype == Dtype::kAbsent) continue;
+      if (!R::writes(writer, stream) || dtype == Dtype::kAbsent) continue;
       store_lanes<L>(job.data[stream] + index * byte_width(dtype), dtype, element.stored[stream]);
     }
   }
@@ -95,6 +96,33 @@ struct RangeWalk {
     }
   }
 
+  template <class L>
+  static LW_INLINE void advance_only(const Job& job, Format format, Index index) {
+    Element<L> element = load<L>(job, format, index);
+    Moments<L> moments = open_moments<R, Stage::kAdvance>(job, format, element, 0);
+    round_moments<R, Stage::kAdvance>(job, format, element, moments, 0, index);
+    store<Stage::kAdvance>(job, format, index, element);
+  }
+
+  // From Adam's gradient to its weight is so long a chain of instructions that a core can overlap
+  // only a few vectors. Advancing the moments a little ahead cuts it in two, and changes no bit.
+  template <class L>
+  static LW_INLINE void visit_staggered(const Job& job, Format format, Index begin, Index end,
+                                        Squares<L>& squares) {
+    constexpr Index kLead = kVectorsOfLead * L::kLanes;
+    for (Index index = begin; index < end && index < begin + kLead; index += L::kLanes) {
+      advance_only<L>(job, format, index);
+    }
+    for (Index index = begin; index < end; index += L::kLanes) {
+      prefetch(job, format, index, L::kLanes);
+      if (index + kLead < end) advance_only<L>(job, format, index + kLead);
+      Element<L> element = load<L>(job, format, index);
+      const Moments<L> moments = open_moments<R, Stage::kFinish>(job, format, element, 0);
+      R::template transform<stage>(job.coefficients, format, element, moments, squares);
+      store<Stage::kFinish>(job, format, index, element);
+    }
+  }
+
   // The compiler drops the arithmetic of sums that are not picked up here.
   template <class L, bool keeps_sums>
   static LW_INLINE Sums run_vectors(const Job& job, Format format, Index begin, Index end) {
@@ -103,7 +131,11 @@ struct RangeWalk {
     for (Index run = begin; run < end; run += kRunSize) {
       const Index run_end = run + kRunSize < end ? run + kRunSize : end;
       Squares<L> squares = {};
-      visit<L, true>(job, format, run, run_end, squares);
+      if (stage == Stage::kWholeStep && R::kMoments == 2 && !is_compact(format)) {
+        visit_staggered<L>(job, format, run, run_end, squares);
+      } else {
+        visit<L, true>(job, format, run, run_end, squares);
+      }
       if (!keeps_sums) continue;
       LW_UNROLL
       for (int sum = 0; sum < kSumCount; ++sum) {
