@@ -105,7 +105,7 @@ LW_INLINE Moments<L> open_moments(const Job& job, Format format, const Element<L
   return moments;
 }
 
-// Puts advanced moments into the element, and leaves them rounded as they are stored.
+// If the stage advances the moments, this puts them into the element and rounds them as stored.
 template <class R, Stage stage, class L>
 LW_INLINE void round_moments(const Job& job, Format format, Element<L>& element,
                              Moments<L>& moments, Exponents exponents, Index index) {

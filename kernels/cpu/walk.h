@@ -15,7 +15,6 @@ struct RangeWalk {
   static constexpr Index kSquaresInFloat = 32;
   static constexpr Index kLongestRun = 16 * kSquaresInFloat;
   static constexpr bool kReadsMoments = R::kMoments > 0 && R::reads(stage, kFirst);
-  static constexpr int kVectorsOfLead = 16;
 
   // Asks for the cache lines that a later turn of the loop will need in place of these elements.
   static LW_INLINE void prefetch(const Job& job, Format format, Index index, int count) {
@@ -44,13 +43,13 @@ struct RangeWalk {
     return element;
   }
 
-  template <Stage writer = stage, class L>
+  template <Stage as_in = stage, class L>
   static LW_INLINE void store(const Job& job, Format format, Index index,
                               const Element<L>& element) {
     LW_UNROLL
     for (int stream = 0; stream < kStreamCount; ++stream) {
       const Dtype dtype = format.dtype[stream];
-      if (!R::writes(writer, stream) || dtype == Dtype::kAbsent) continue;
+      if (!R::writes(as_in, stream) || dtype == Dtype::kAbsent) continue;
       store_lanes<L>(job.data[stream] + index * byte_width(dtype), dtype, element.stored[stream]);
     }
   }
@@ -105,11 +104,11 @@ struct RangeWalk {
   }
 
   // From Adam's gradient to its weight is so long a chain of instructions that a core can overlap
-  // only a few vectors. Advancing the moments a little ahead cuts it in two, and changes no bit.
+  // only a few vectors. Advancing the moments ahead cuts it in two, and changes no bit.
   template <class L>
   static LW_INLINE void visit_staggered(const Job& job, Format format, Index begin, Index end,
                                         Squares<L>& squares) {
-    constexpr Index kLead = kVectorsOfLead * L::kLanes;
+    constexpr Index kLead = 16 * L::kLanes;  // half a run; 4 and 8 vectors gain less
     for (Index index = begin; index < end && index < begin + kLead; index += L::kLanes) {
       advance_only<L>(job, format, index);
     }
@@ -117,6 +116,7 @@ struct RangeWalk {
       prefetch(job, format, index, L::kLanes);
       if (index + kLead < end) advance_only<L>(job, format, index + kLead);
       Element<L> element = load<L>(job, format, index);
+      // The moments are read and left as in kFinish, but the sums are those of the whole step.
       const Moments<L> moments = open_moments<R, Stage::kFinish>(job, format, element, 0);
       R::template transform<stage>(job.coefficients, format, element, moments, squares);
       store<Stage::kFinish>(job, format, index, element);
@@ -131,7 +131,8 @@ struct RangeWalk {
     for (Index run = begin; run < end; run += kRunSize) {
       const Index run_end = run + kRunSize < end ? run + kRunSize : end;
       Squares<L> squares = {};
-      if (stage == Stage::kWholeStep && R::kMoments == 2 && !is_compact(format)) {
+      if (stage == Stage::kWholeStep && R::kMoments == 2 &&
+          format.dtype[kSecond] == Dtype::kFloat32) {
         visit_staggered<L>(job, format, run, run_end, squares);
       } else {
         visit<L, true>(job, format, run, run_end, squares);

@@ -20,7 +20,7 @@ from tests.support.cases import (
 )
 from tests.support.emulator import SMALL, emulated_backend
 
-EDGES = (4, 8, 256, SMALL.chunk, 3 * SMALL.chunk, Tuning().chunk, cpu.CHUNK_SIZE)
+EDGES = (4, 8, 128, 136, 256, SMALL.chunk, 3 * SMALL.chunk, Tuning().chunk, cpu.CHUNK_SIZE)
 
 
 def random_shape(rng):
