@@ -65,29 +65,18 @@ def monitor(args: Namespace) -> Iterator[Row]:
     """Steps on ResNet-50 with a NormMonitor that keeps peaks and writes JSON Lines."""
     params = make_params(args.sizes.model("resnet50"), args.device)
     # A median of single steps would leave out the few that fold the peaks or take a sample. So
-    # each timing is of a whole period, and there are fewer of them.
+    # each round is a whole period, and there are fewer of them.
     period, rounds = args.sizes(100), max(args.rounds // 10, 3)
     with tempfile.TemporaryDirectory() as folder:
         for name in ("layerwise LARC(AdamW)", "layerwise LARS"):
-            optimizers = [OURS[name].make(params) for _ in range(3)]
-            actions = {
-                case: partial(_repeat, optimizer.step, period)
-                for case, optimizer in zip(
-                    ("none", "every=100", "every=1"), optimizers, strict=True
-                )
-            }
+            cases = {case: OURS[name].make(params) for case in ("none", "every=100", "every=1")}
+            steps = {case: optimizer.step for case, optimizer in cases.items()}
             with (
-                layerwise.NormMonitor(optimizers[1], Path(folder, "a"), every=period),
-                layerwise.NormMonitor(optimizers[2], Path(folder, "b"), every=1),
+                layerwise.NormMonitor(cases["every=100"], Path(folder, "a"), every=period),
+                layerwise.NormMonitor(cases["every=1"], Path(folder, "b"), every=1),
             ):
-                for row in against_first(actions, args.device, rounds):
-                    per_step = {key: row[key] / period for key in row if key.endswith("ms")}
-                    yield {"optimizer": name, **row, **per_step}
-
-
-def _repeat(action: measure.Action, count: int) -> None:
-    for _ in range(count):
-        action()
+                for row in against_first(steps, args.device, rounds, turns=period):
+                    yield {"optimizer": name, **row}
 
 
 def rowwise(args: Namespace) -> Iterator[Row]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
@@ -23,6 +24,7 @@ from .results_file import Row
 Action = Callable[[], object]
 Preparation = Action | Mapping[str, Action]  # untimed, before every action or before each by name
 
+_WARM_UP_ROUNDS = 2
 _KERNEL_ROUNDS = 3
 _CYCLES_PER_MS = 2_000_000  # about the fastest that a card is clocked
 _LONGEST_QUEUE_MS = 50  # a slower call overflows the driver's queue of launches
@@ -79,19 +81,23 @@ def interleave(
     device: torch.device,
     rounds: int,
     prepare: Preparation = lambda: None,
-    warm_up: int = 2,
+    turns: int = 1,
 ) -> dict[str, Timing]:
-    """Times each action once a round, in shuffled order, so that drift falls on all alike."""
+    """Times the actions in shuffled turns, so that drift falls on all alike.
+
+    An action's time in a round is the mean of its `turns`.
+    """
     preparations = prepare if isinstance(prepare, Mapping) else dict.fromkeys(actions, prepare)
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in actions}
     order = random.Random(0)
-    for _ in range(warm_up + rounds):
+    for _ in range((_WARM_UP_ROUNDS + rounds) * turns):
         for name in order.sample(list(actions), len(actions)):
             preparations[name]()
             samples[name].append(_clock(actions[name], device))
 
     def summary(name: str) -> Timing:
-        totals, hosts = zip(*samples[name][warm_up:], strict=True)
+        by_round = np.reshape(samples[name], (-1, turns, 2)).mean(axis=1)
+        totals, hosts = by_round[_WARM_UP_ROUNDS:].T.tolist()
         low, median, high = statistics.quantiles(totals, n=4)
         spread = (high - low) / median
         if device.type != "cuda":
@@ -108,9 +114,10 @@ def against_first(
     device: torch.device,
     rounds: int,
     prepare: Preparation = lambda: None,
+    turns: int = 1,
 ) -> Iterator[Row]:
     """A row for each action, with its time over that of the first."""
-    timings = interleave(actions, device, rounds, prepare)
+    timings = interleave(actions, device, rounds, prepare, turns)
     first = next(iter(timings.values()))
     for name, timing in timings.items():
         yield {"case": name, **timing.figures(), "ratio": timing.ms / first.ms}

@@ -6,6 +6,7 @@ import gc
 from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -72,24 +73,29 @@ def _race(
     }
 
 
+def _family(baseline: str, model: str, dtype: str, args: Namespace) -> Iterator[Row]:
+    """Races the contenders that have this baseline."""
+    peers = contenders.peers(args.device) if args.peers else {}
+    # Compiling a graph of 1,000 tensors takes far too long.
+    compiles = args.compile and dtype == "float32" and model != "small"
+    everyone = OURS | BASELINES | peers | (contenders.COMPILED if compiles else {})
+    field = {name: each for name, each in everyone.items() if each.baseline == baseline}
+    rows = _race(field, args.sizes.model(model), getattr(torch, dtype), args)
+    if compiles:
+        torch.compiler.reset()  # its caches hold gigabytes of the race's state
+    gc.collect()
+    eager = [row["ms"] for name, row in rows.items() if name in peers and "ms" in row]
+    for name, row in rows.items():
+        if eager and name in OURS and field[name].is_layerwise:
+            row["speed_up_over_eager"] = min(eager) / row["ms"]
+        yield {"model": model, "dtype": dtype, "optimizer": name, **row}
+
+
 def compare(args: Namespace) -> Iterator[Row]:
     """Every contender, on each model and dtype."""
-    peers = contenders.peers(args.device) if args.peers else {}
-    for model in args.models:
-        for dtype in args.dtypes:
-            # Compiling a graph of 1,000 tensors takes far too long.
-            compiles = args.compile and dtype == "float32" and model != "small"
-            field = OURS | BASELINES | peers | (contenders.COMPILED if compiles else {})
-            rows = _race(field, args.sizes.model(model), getattr(torch, dtype), args)
-            if compiles:
-                torch.compiler.reset()  # its caches hold gigabytes of the race's state
-            gc.collect()
-            for name, row in rows.items():
-                if name in OURS and field[name].is_layerwise:
-                    alike = [rows[n] for n in peers if peers[n].baseline == field[name].baseline]
-                    if eager := [peer["ms"] for peer in alike if "ms" in peer]:
-                        row["speed_up_over_eager"] = min(eager) / row["ms"]
-                yield {"model": model, "dtype": dtype, "optimizer": name, **row}
+    # The Adam and SGD families race apart, as their state together can exhaust the memory.
+    for model, dtype, baseline in product(args.models, args.dtypes, BASELINES):
+        yield from _family(baseline, model, dtype, args)
 
 
 def scaling(args: Namespace) -> Iterator[Row]:

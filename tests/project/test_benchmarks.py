@@ -1,5 +1,6 @@
 """The benchmarks run, keep what they have measured, and survive their peers."""
 
+import itertools
 import json
 import sys
 
@@ -113,6 +114,16 @@ def test_each_action_has_its_own_preparation_outside_the_clock(monkeypatch):
     assert [row["ms"] for row in rows] == pytest.approx([2, 6])
     assert rows[1]["ratio"] == pytest.approx(3)
     assert calls[::2] == [f"before {name}" for name in calls[1::2]]
+
+
+def test_a_round_of_several_turns_counts_a_rare_slow_call(monkeypatch):
+    now, durations = [0.0], itertools.cycle([1, 1, 1, 9])
+
+    def step():
+        now[0] += next(durations) / 1e3
+
+    monkeypatch.setattr(measure, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
+    assert measure.interleave({"step": step}, CPU, 3, turns=4)["step"].ms == pytest.approx(3)
 
 
 def test_zipf_indices_follow_zipfs_law():
