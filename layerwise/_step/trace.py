@@ -44,8 +44,12 @@ class Form(NamedTuple):
 
     def skipped(self, rows: NDArray[np.float64]) -> NDArray[np.bool_]:
         """`Controls.skips`, on the host, where it costs no launch."""
-        skipped = ~(rows[:, -1] <= FLOAT32_MAX) & self.skips_nonfinite
-        return skipped | (rows[:, -2] != 0) if self.has_found_inf else skipped
+        skipped = np.zeros(len(rows), bool)
+        if self.skips_nonfinite:
+            skipped |= ~(rows[:, -1] <= FLOAT32_MAX)
+        if self.has_found_inf:
+            skipped |= rows[:, -2] != 0
+        return skipped
 
     def squares(
         self, rows: NDArray[np.float64]
@@ -65,7 +69,7 @@ class Form(NamedTuple):
 
 class Trace(NamedTuple):
     form: Form
-    packed: Tensor
+    packed: Tensor  # the sums, then any `found_inf` and the gradient total if the step may skip
 
 
 _LAYOUTS: WeakKeyDictionary[Executor, Layout] = WeakKeyDictionary()
@@ -85,5 +89,8 @@ def trace_of(outcome: Outcome) -> Trace:
     layouts = tuple(_LAYOUTS[executor] for executor in executors)
     of_update = table.rule.measure_includes_lr
     form = Form(layouts, passes, of_update, controls.skip_nonfinite, bool(verdict), has_scaler)
+    if len(executors) == 1 and not controls.may_skip:
+        # After a large step the caches are cold, and each kind of torch call takes tens of µs.
+        return Trace(form, executors[0].sums.clone())
     parts = [*(executor.sums for executor in executors), *verdict, outcome.gradient_total]
     return Trace(form, torch.cat([moved(part, parts[0].device).reshape(-1) for part in parts]))
