@@ -47,7 +47,8 @@ def _lars(make: Callable[..., Any], **options: Any) -> Contender:
 
 OURS = {
     "layerwise AdamW": _plain(layerwise.AdamW, TORCH_ADAMW, 28, **ADAM, **FUSED),
-    "layerwise LARC(AdamW)": _lamb(partial(_larc, torch.optim.AdamW)),
+    # Its limit does not bind at this rate, so it takes one pass.
+    "layerwise LARC(AdamW)": _lamb(partial(_larc, torch.optim.AdamW))._replace(floor_bytes=28),
     "layerwise LAMB": _lamb(layerwise.LAMB, **FUSED),
     "layerwise LARC(SGD)": _lars(partial(_larc, torch.optim.SGD)),
     "layerwise LARS": _lars(layerwise.LARS, **FUSED),

@@ -34,7 +34,7 @@ CHUNKS = (4096, 8192, 16384, 32768)
 BLOCKS_PER_SM = (2, 3, 4)
 LAGS = (0.1, 0.25, 0.5, 1.0, 2.0)
 TIMED_MODELS = ("resnet50", "gpt2")
-OPTIMIZER = OURS["layerwise LARC(AdamW)"]
+OPTIMIZER = OURS["layerwise LAMB"]  # it always takes two passes, so the lag between them counts
 
 
 def tuning(args: Namespace) -> Iterator[Row]:
