@@ -6,6 +6,7 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,10 @@ import layerwise
 from . import measure
 from .contenders import ADAM, FUSED, OURS
 from .measure import against_first
-from .models import make_params
+from .models import make_params, resnet_and_gpt2
 from .results_file import Row
+
+MONITORED = ("layerwise LARC(AdamW)", "layerwise LARS")
 
 
 def precision(args: Namespace) -> Iterator[Row]:
@@ -62,21 +65,21 @@ def scaler(args: Namespace) -> Iterator[Row]:
 
 
 def monitor(args: Namespace) -> Iterator[Row]:
-    """Steps on ResNet-50 with a NormMonitor that keeps peaks and writes JSON Lines."""
-    params = make_params(args.sizes.model("resnet50"), args.device)
+    """Steps with a NormMonitor that keeps peaks and writes JSON Lines."""
     # A median of single steps would leave out the few that fold the peaks or take a sample. So
     # each round is a whole period, and there are fewer of them.
     period, rounds = args.sizes(100), max(args.rounds // 10, 3)
-    with tempfile.TemporaryDirectory() as folder:
-        for name in ("layerwise LARC(AdamW)", "layerwise LARS"):
-            cases = {case: OURS[name].make(params) for case in ("none", "every=100", "every=1")}
-            steps = {case: optimizer.step for case, optimizer in cases.items()}
-            with (
-                layerwise.NormMonitor(cases["every=100"], Path(folder, "a"), every=period),
-                layerwise.NormMonitor(cases["every=1"], Path(folder, "b"), every=1),
-            ):
-                for row in against_first(steps, args.device, rounds, turns=period):
-                    yield {"optimizer": name, **row}
+    for model, name in product(resnet_and_gpt2(args.models), MONITORED):
+        params = make_params(args.sizes.model(model), args.device)
+        cases = {case: OURS[name].make(params) for case in ("none", "every=100", "every=1")}
+        steps = {case: optimizer.step for case, optimizer in cases.items()}
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            layerwise.NormMonitor(cases["every=100"], Path(folder, "a"), every=period),
+            layerwise.NormMonitor(cases["every=1"], Path(folder, "b"), every=1),
+        ):
+            for row in against_first(steps, args.device, rounds, turns=period):
+                yield {"model": model, "optimizer": name, **row}
 
 
 def rowwise(args: Namespace) -> Iterator[Row]:

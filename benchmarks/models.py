@@ -52,6 +52,11 @@ def small_tensors(count: int = 1000) -> Shapes:
 MODELS = {"resnet50": resnet50, "vit-b": vit_b, "gpt2": gpt2, "small": small_tensors}
 
 
+def resnet_and_gpt2(asked: list[str]) -> list[str]:
+    """The two models that the slower suites keep to, unless only others were asked for."""
+    return [name for name in ("resnet50", "gpt2") if name in asked] or asked
+
+
 def make_params(
     shapes: Shapes, device: torch.device, dtype: torch.dtype = torch.float32
 ) -> list[Tensor]:
