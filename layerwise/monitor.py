@@ -58,7 +58,7 @@ class NormMonitor:
     def first_nonfinite(self) -> tuple[int, list[str]] | None:
         """The first step with inf or NaN in a weight or a gradient, and those tensors' names.
 
-        It is None until then, and may be set a few dozen steps late, unless you `flush()`. An
+        It is None until then, and may be set up to about 64 steps late, unless you `flush()`. An
         overflow that a loss scaler skips counts only in a sampled step, or if 50 come in a row.
         """
         return self._recorder.courier.first_nonfinite

@@ -27,7 +27,7 @@ from .sinks import Sink
 from .stretch import Stretch
 
 # The traces that wait on the device are sent on when they reach either limit.
-MAX_TRACES, MAX_TRACE_BYTES = 32, 2**22
+MAX_TRACES, MAX_TRACE_BYTES = 64, 2**22
 
 
 class Recorder:

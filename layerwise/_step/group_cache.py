@@ -12,7 +12,7 @@ from .._backends import abi
 from .._backends.extension import native
 from .._options import Group
 from .._rules.rule import Rule
-from .._rules.settings import Settings
+from .._rules.settings import Pass, Settings
 from .work import PLACE_KEY
 
 _MEMBER_KEYS = ("params", "param_names", PLACE_KEY)
@@ -31,6 +31,7 @@ class GroupCache:
         self.packed = np.zeros(count, abi.SETTINGS)
         self._packed_rates = self.packed["lr"]
         self.tensor_rates: dict[int, Tensor] = {}
+        self.gradient_passes = [Pass.APPLY] * count  # that take the norms, if no survey does
         self.members: list[list[Tensor]] = [[]] * count
         self.outlines: list[object] = [None] * count  # the settings that a slot is built from
         # Edits show against these. A group with a list or a tensor among its options, which could
@@ -76,6 +77,8 @@ class GroupCache:
         if outline != self.outlines[number]:
             self.is_reshaped, self.outlines[number] = True, outline
         self.settings[number], self.packed[number] = settings, abi.settings_fields(settings)
+        ratio_pass = settings.trust.ratio_pass
+        self.gradient_passes[number] = Pass.APPLY if ratio_pass is None else ratio_pass
         self.tensor_rates.pop(number, None)
         if isinstance(settings.lr, Tensor):
             self.tensor_rates[number] = settings.lr

@@ -5,7 +5,7 @@ slot. After that, a step only marks the missing gradients and repairs the slots 
 """
 
 from bisect import bisect_left
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,9 @@ from .fingerprint import Sources
 from .group_cache import GroupCache
 from .state import make_slot
 from .work import PLACE_KEY, ParamState, State, Work, naming
+
+if TYPE_CHECKING:
+    from .trace import Layout
 
 
 class Entry(NamedTuple):
@@ -54,6 +57,7 @@ class LayerTable:
         self.params: list[Tensor] = []
         self.buffers: State = {}  # stands in for the optimizer's state, if the work has none
         self.executors: list[Executor] = []
+        self.layouts: tuple[Layout, ...] | None = None  # of those, once a monitor needs them
         self.axes: list[sharding.Axis] = []
         self.is_sharded = self.is_flattened = False
         self._keys = rule.state_keys
@@ -176,6 +180,7 @@ class LayerTable:
                 for key in [key for key, value in buffers.items() if value is None]:
                     del state[key]
         self.retire()
+        self.layouts = None
         self._entries, self.executors, self.axes, self._is_built = entries, executors, axes, True
         for index, gradient in admitted.items():
             rowwise = self.groups.settings[self.group_numbers[index]].rowwise

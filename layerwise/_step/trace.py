@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -72,25 +71,17 @@ class Trace(NamedTuple):
     packed: Tensor  # the sums, then any `found_inf` and the gradient total if the step may skip
 
 
-_LAYOUTS: WeakKeyDictionary[Executor, Layout] = WeakKeyDictionary()
-
-
 def trace_of(outcome: Outcome) -> Trace:
+    """Runs after every monitored step, when the caches are cold and each call is dear."""
     table, executors, controls = outcome.table, outcome.executors, outcome.controls
-    for executor in executors:
-        if executor not in _LAYOUTS:
-            _LAYOUTS[executor] = Layout(table, executor)
-    passes = None
-    if not controls.guarded:
-        ratio_passes = (settings.trust.ratio_pass for settings in table.groups.settings)
-        passes = tuple(Pass.APPLY if pass_ is None else pass_ for pass_ in ratio_passes)
+    if table.layouts is None:
+        table.layouts = tuple(Layout(table, executor) for executor in executors)
+    passes = None if controls.guarded else tuple(table.groups.gradient_passes)
     verdict = [] if controls.found_inf is None else [controls.found_inf]
     has_scaler = bool(verdict) or controls.loss_scale is not None
-    layouts = tuple(_LAYOUTS[executor] for executor in executors)
-    of_update = table.rule.measure_includes_lr
-    form = Form(layouts, passes, of_update, controls.skip_nonfinite, bool(verdict), has_scaler)
+    of_update, skips_nonfinite = table.rule.measure_includes_lr, controls.skip_nonfinite
+    form = Form(table.layouts, passes, of_update, skips_nonfinite, bool(verdict), has_scaler)
     if len(executors) == 1 and not controls.may_skip:
-        # After a large step the caches are cold, and each kind of torch call takes tens of µs.
         return Trace(form, executors[0].sums.clone())
     parts = [*(executor.sums for executor in executors), *verdict, outcome.gradient_total]
     return Trace(form, torch.cat([moved(part, parts[0].device).reshape(-1) for part in parts]))
