@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 from torch import Tensor, nn
 
 from .._options import Group
-from .._step.reading import Key
+from .._step.sum_owners import Key
 from .._step.work import members_of
 
 Names = dict[Key, str]

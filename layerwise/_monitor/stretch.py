@@ -39,8 +39,8 @@ class Stretch:
 
     def read(self) -> Steps:
         """Waits for the copy."""
-        layouts = dict.fromkeys(layout for form in self._rows for layout in form.layouts)
-        names = with_parts(self._names, (key for layout in layouts for key in layout.keys))
+        owners = dict.fromkeys(each for form in self._rows for each in form.owners)
+        names = with_parts(self._names, (key for each in owners for key in each.keys))
         column_of = {key: column for column, key in enumerate(names)}
         spare = len(names)  # the column of tensors that have left the optimizer since
         squares = np.full((len(self._numbers), spare + 1), UNMEASURED)

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._backends.abi import NO_GRADIENT
 from .._backends.executor import Executor
 from .._rules.settings import Controls, Pass, Sum, moved
+from .sum_owners import Key
 from .table import LayerTable
 
 ROW = np.dtype(
@@ -17,7 +18,6 @@ ROW = np.dtype(
     + [(name, np.bool_) for name in ("adapted", "clips", "has_gradient", "is_split", "is_part")]
 )
 Rows = NDArray[np.void]
-Key = int | tuple[int, int]  # a parameter's id, or that and the position of one of its layers
 
 
 class Outcome(NamedTuple):
@@ -59,10 +59,9 @@ class Reading:
         self._is_present = present.repeat(counts)
         self._groups = np.array(table.group_numbers, np.intp)[indices].repeat(counts)
         self._trusts = [each.trust for each in settings]
-        self._first_pass = [
-            next(pass_ for pass_ in Pass if each.takes_part(pass_, outcome.controls.guarded))
-            for each in settings
-        ]
+        self._first_pass = np.array(table.groups.gradient_passes, np.intp)
+        if outcome.controls.guarded:
+            self._first_pass[:] = Pass.SURVEY
         self._rates = [None if isinstance(each.lr, Tensor) else each.lr for each in settings]
 
         parts = [executor.sums.transpose(0, 1) for executor in executors]
@@ -77,7 +76,7 @@ class Reading:
         end = count * len(Pass) * len(Sum)
         sums, ratios, rest = packed[:end], packed[end : end + count], packed[end + count :]
         norms = np.sqrt(sums.reshape(count, len(Pass), len(Sum)))
-        first = norms[np.arange(count), np.array(self._first_pass, np.intp)[groups]]
+        first = norms[np.arange(count), self._first_pass[groups]]
         tensor_rates = iter(rest)
         rates = np.array([next(tensor_rates) if lr is None else lr for lr in self._rates])
         rows = np.ones(count, ROW)

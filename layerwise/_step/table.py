@@ -5,7 +5,7 @@ slot. After that, a step only marks the missing gradients and repairs the slots 
 """
 
 from bisect import bisect_left
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,10 +22,8 @@ from . import checks, fingerprint, members, sharding
 from .fingerprint import Sources
 from .group_cache import GroupCache
 from .state import make_slot
+from .sum_owners import SumOwners
 from .work import PLACE_KEY, ParamState, State, Work, naming
-
-if TYPE_CHECKING:
-    from .trace import Layout
 
 
 class Entry(NamedTuple):
@@ -57,7 +55,6 @@ class LayerTable:
         self.params: list[Tensor] = []
         self.buffers: State = {}  # stands in for the optimizer's state, if the work has none
         self.executors: list[Executor] = []
-        self.layouts: tuple[Layout, ...] | None = None  # of those, once a monitor needs them
         self.axes: list[sharding.Axis] = []
         self.is_sharded = self.is_flattened = False
         self._keys = rule.state_keys
@@ -65,6 +62,7 @@ class LayerTable:
         self._entries: list[Entry | None] = []
         self._fingerprints: list[object] = []
         self._overlaps: list[tuple[int, int]] | None = None
+        self._sum_owners: tuple[SumOwners, ...] | None = None
         self._is_built = False
 
     def refresh(self, work: Work, controls: Controls) -> tuple[Inputs, list[Tensor]]:
@@ -101,6 +99,14 @@ class LayerTable:
         if self.is_sharded:
             stepped = stepped + sharding.locals_of(stepped)
         torch.autograd.graph.increment_version(stepped)
+
+    def sum_owners(self) -> tuple[SumOwners, ...]:
+        """For each executor. Only a monitor needs them, so they are made when it first asks."""
+        if self._sum_owners is None:
+            self._sum_owners = tuple(
+                SumOwners(executor, self.params, self.group_numbers) for executor in self.executors
+            )
+        return self._sum_owners
 
     def retire(self) -> None:
         """Hands over the executors that a CUDA graph will go on using."""
@@ -180,7 +186,7 @@ class LayerTable:
                 for key in [key for key, value in buffers.items() if value is None]:
                     del state[key]
         self.retire()
-        self.layouts = None
+        self._sum_owners = None
         self._entries, self.executors, self.axes, self._is_built = entries, executors, axes, True
         for index, gradient in admitted.items():
             rowwise = self.groups.settings[self.group_numbers[index]].rowwise

@@ -1,0 +1,26 @@
+"""Which parameter, or which layer of a split one, each of an executor's sums belongs to."""
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .._backends.executor import Executor
+
+Key = int | tuple[int, int]  # a parameter's id, or that and the position of one of its layers
+
+
+class SumOwners:
+    """It keeps no tensor alive, so a monitor may hold it for as long as it likes."""
+
+    def __init__(self, executor: Executor, params: list[Tensor], group_numbers: list[int]) -> None:
+        counts = executor.layer_counts
+        ids = [id(params[index]) for index in executor.indices.tolist()]
+        split = [(key, count) for key, count in zip(ids, counts.tolist(), strict=True) if count > 1]
+        self.keys: list[Key] = [*ids, *((key, i) for key, count in split for i in range(count))]
+        self.groups = np.array(group_numbers, np.intp)[executor.indices].repeat(counts)
+        self._starts, self._is_part = np.cumsum(counts) - counts, (counts > 1).repeat(counts)
+
+    def by_key(self, squares: NDArray[np.float64]) -> NDArray[np.float64]:
+        """From a column for each layer to one for each of `keys`."""
+        wholes = np.add.reduceat(squares, self._starts, axis=1)
+        return np.concatenate([wholes, squares[:, self._is_part]], axis=1)
