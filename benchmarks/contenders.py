@@ -27,6 +27,7 @@ class Contender(NamedTuple):
 
 
 TORCH_ADAMW, TORCH_SGD = "torch AdamW fused", "torch SGD fused"
+LARC_ADAMW, LARS = "layerwise LARC(AdamW)", "layerwise LARS"
 
 
 def _larc(inner: Callable[..., torch.optim.Optimizer], params: list[Any], **options: Any) -> Any:
@@ -48,10 +49,10 @@ def _lars(make: Callable[..., Any], **options: Any) -> Contender:
 OURS = {
     "layerwise AdamW": _plain(layerwise.AdamW, TORCH_ADAMW, 28, **ADAM, **FUSED),
     # Its limit does not bind at this rate, so it takes one pass.
-    "layerwise LARC(AdamW)": _lamb(partial(_larc, torch.optim.AdamW))._replace(floor_bytes=28),
+    LARC_ADAMW: _lamb(partial(_larc, torch.optim.AdamW))._replace(floor_bytes=28),
     "layerwise LAMB": _lamb(layerwise.LAMB, **FUSED),
     "layerwise LARC(SGD)": _lars(partial(_larc, torch.optim.SGD)),
-    "layerwise LARS": _lars(layerwise.LARS, **FUSED),
+    LARS: _lars(layerwise.LARS, **FUSED),
 }
 BASELINES = {
     TORCH_ADAMW: _plain(torch.optim.AdamW, TORCH_ADAMW, 28, **ADAM, fused=True),

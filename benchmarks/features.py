@@ -16,12 +16,10 @@ from torch import nn
 import layerwise
 
 from . import measure
-from .contenders import ADAM, FUSED, OURS
+from .contenders import ADAM, FUSED, LARC_ADAMW, LARS, OURS
 from .measure import against_first
-from .models import make_params, resnet_and_gpt2
+from .models import main_models, make_params
 from .results_file import Row
-
-MONITORED = ("layerwise LARC(AdamW)", "layerwise LARS")
 
 
 def precision(args: Namespace) -> Iterator[Row]:
@@ -69,7 +67,7 @@ def monitor(args: Namespace) -> Iterator[Row]:
     # A median of single steps would leave out the few that fold the peaks or take a sample. So
     # each round is a whole period, and there are fewer of them.
     period, rounds = args.sizes(100), max(args.rounds // 10, 3)
-    for model, name in product(resnet_and_gpt2(args.models), MONITORED):
+    for model, name in product(main_models(args.models), (LARC_ADAMW, LARS)):
         params = make_params(args.sizes.model(model), args.device)
         cases = {case: OURS[name].make(params) for case in ("none", "every=100", "every=1")}
         steps = {case: optimizer.step for case, optimizer in cases.items()}

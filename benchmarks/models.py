@@ -50,11 +50,12 @@ def small_tensors(count: int = 1000) -> Shapes:
 
 
 MODELS = {"resnet50": resnet50, "vit-b": vit_b, "gpt2": gpt2, "small": small_tensors}
+MAIN_MODELS = ("resnet50", "gpt2")  # the slower suites keep to these
 
 
-def resnet_and_gpt2(asked: list[str]) -> list[str]:
-    """The two models that the slower suites keep to, unless only others were asked for."""
-    return [name for name in ("resnet50", "gpt2") if name in asked] or asked
+def main_models(asked: list[str]) -> list[str]:
+    """Those of `MAIN_MODELS` that were asked for, unless only others were."""
+    return [name for name in MAIN_MODELS if name in asked] or asked
 
 
 def make_params(

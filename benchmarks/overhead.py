@@ -11,12 +11,11 @@ import torch
 
 import layerwise
 
-from .contenders import BASELINES, FUSED, OURS, SGD
+from .contenders import BASELINES, FUSED, LARC_ADAMW, LARS, OURS, SGD
 from .measure import Action, against_first
 from .models import make_params, small_tensors
 from .results_file import Row
 
-LARC_ADAMW, LARS = "layerwise LARC(AdamW)", "layerwise LARS"
 TINY_TENSOR = (16,)
 
 

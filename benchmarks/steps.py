@@ -11,7 +11,7 @@ from itertools import product
 import torch
 
 from . import contenders, measure
-from .contenders import BASELINES, OURS, Contender
+from .contenders import BASELINES, LARC_ADAMW, LARS, OURS, Contender
 from .models import Shapes, make_params, small_tensors
 from .results_file import Row, describe
 
@@ -105,7 +105,7 @@ def scaling(args: Namespace) -> Iterator[Row]:
     problems += [
         ("elements", factor, [(factor * size(200_000),)] * size(100)) for factor in factors
     ]
-    field = {name: OURS[name] for name in ("layerwise LARC(AdamW)", "layerwise LARS")} | BASELINES
+    field = {name: OURS[name] for name in (LARC_ADAMW, LARS)} | BASELINES
     kept = (*measure.Timing._fields, "error")
     for grown, factor, shapes in problems:
         for name, row in _race(field, shapes, torch.float32, args).items():

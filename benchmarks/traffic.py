@@ -17,7 +17,7 @@ from layerwise._backends import cpu
 
 from . import measure
 from .contenders import ADAM, BASELINES, FUSED, LR, TORCH_ADAMW
-from .models import make_params, resnet_and_gpt2
+from .models import main_models, make_params
 from .results_file import Row, describe
 
 Make = Callable[[list[Tensor]], Any]
@@ -112,7 +112,7 @@ def _peer(path: str, params: list[Tensor]) -> Any:
 
 def traffic(args: Namespace) -> Iterator[Row]:
     """One pass, compact moments and a global clip, over torch's fused AdamW."""
-    for model in resnet_and_gpt2(args.models):
+    for model in main_models(args.models):
         yield from _race(_cases(args.device), model, args, args.rounds)
     # Each has a race of its own on one model, as some take tens of times as long.
     for name, path in (PEERS[args.device.type] | PEERS["any"]).items() if args.peers else ():

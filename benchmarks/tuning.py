@@ -27,13 +27,12 @@ from layerwise._backends.cuda import CudaBackend
 
 from . import measure
 from .contenders import OURS
-from .models import make_params
+from .models import MAIN_MODELS, make_params
 from .results_file import Row, describe
 
 CHUNKS = (4096, 8192, 16384, 32768)
 BLOCKS_PER_SM = (2, 3, 4)
 LAGS = (0.1, 0.25, 0.5, 1.0, 2.0)
-TIMED_MODELS = ("resnet50", "gpt2")
 OPTIMIZER = OURS["layerwise LAMB"]  # it always takes two passes, so the lag between them counts
 
 
@@ -46,7 +45,7 @@ def tuning(args: Namespace) -> Iterator[Row]:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         errors = dict(zip(builds, pool.map(_compile_in_a_process, builds), strict=True))
 
-    models = {name: make_params(args.sizes.model(name), args.device) for name in TIMED_MODELS}
+    models = {name: make_params(args.sizes.model(name), args.device) for name in MAIN_MODELS}
     rows = []
     for (chunk, blocks_per_sm), lag in itertools.product(builds, lags):
         setting = {"chunk": chunk, "blocks_per_sm": blocks_per_sm, "lag": lag}
