@@ -10,7 +10,7 @@ from torch import Tensor
 from .._backends.abi import NO_GRADIENT
 from .._backends.executor import Executor
 from .._rules.settings import Controls, Pass, Sum, moved
-from .sum_owners import Key
+from .sum_owners import keys_of
 from .table import LayerTable
 
 ROW = np.dtype(
@@ -53,9 +53,7 @@ class Reading:
         counts = _joined([e.layer_counts for e in executors])
         self.param_ids = [id(table.params[index]) for index in indices[present].tolist()]
         self._counts = counts[present]
-        split = [(self.param_ids[i], self._counts[i]) for i in np.flatnonzero(self._counts > 1)]
-        self.keys: list[Key] = [*self.param_ids]
-        self.keys += [(key, i) for key, count in split for i in range(count)]
+        self.keys = keys_of(self.param_ids, self._counts)
         self._is_present = present.repeat(counts)
         self._groups = np.array(table.group_numbers, np.intp)[indices].repeat(counts)
         self._trusts = [each.trust for each in settings]

@@ -9,14 +9,19 @@ from .._backends.executor import Executor
 Key = int | tuple[int, int]  # a parameter's id, or that and the position of one of its layers
 
 
+def keys_of(param_ids: list[int], layer_counts: NDArray[np.intp]) -> list[Key]:
+    """The parameters, and then each layer of the ones that are split."""
+    split = np.flatnonzero(layer_counts > 1)
+    return [*param_ids, *((param_ids[i], layer) for i in split for layer in range(layer_counts[i]))]
+
+
 class SumOwners:
     """It keeps no tensor alive, so a monitor may hold it for as long as it likes."""
 
     def __init__(self, executor: Executor, params: list[Tensor], group_numbers: list[int]) -> None:
         counts = executor.layer_counts
         ids = [id(params[index]) for index in executor.indices.tolist()]
-        split = [(key, count) for key, count in zip(ids, counts.tolist(), strict=True) if count > 1]
-        self.keys: list[Key] = [*ids, *((key, i) for key, count in split for i in range(count))]
+        self.keys = keys_of(ids, counts)
         self.groups = np.array(group_numbers, np.intp)[executor.indices].repeat(counts)
         self._starts, self._is_part = np.cumsum(counts) - counts, (counts > 1).repeat(counts)
 
