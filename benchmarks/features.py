@@ -25,7 +25,7 @@ from .results_file import Row
 def precision(args: Namespace) -> Iterator[Row]:
     """16-bit steps beside float32 ones on ResNet-50, and the state that each keeps."""
     dtypes = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16")}
-    for name in ("layerwise AdamW", "layerwise LAMB", "layerwise LARS"):
+    for name in ("layerwise AdamW", "layerwise LAMB", LARS):
         optimizers = {
             key: OURS[name].make(make_params(args.sizes.model("resnet50"), args.device, dtype))
             for key, dtype in dtypes.items()
