@@ -44,6 +44,11 @@ def calling_wrapper() -> Any:
     return calling_instance("deepspeed", "ZeROOptimizer") if is_imported() else None
 
 
+def may_hold_partitions(groups: Sequence[Group]) -> bool:
+    """ZeRO leaves nothing but vectors in the groups."""
+    return all(param.ndim == 1 for group in groups for param in group["params"])
+
+
 class Zero:
     """One of the wrappers, as the optimizer inside it sees it."""
 

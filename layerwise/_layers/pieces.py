@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch.distributed as dist
@@ -93,6 +93,11 @@ class Shards:
         self.described = {id(shard.param): shard for shard in shards}
         self.whole_groups = whole_groups
 
+    @property
+    def deals_out_tensors(self) -> bool:
+        """Whether each rank steps some of the tensors whole, as under ZeroRedundancyOptimizer."""
+        return self.whole_groups is not None and not self.described
+
     def check_known(self, param: Tensor) -> None:
         """Raises if it is known to be cut or flattened, and nothing has said how."""
         has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
@@ -110,26 +115,28 @@ class Shards:
             return pieces_of(param, split)
         if any(part.offset + part.size > param.numel() for part in shard.parts):
             raise ParameterError("has shrunk since its shards were found: call find_shards again")
-        groups = _groups_of(shard)
+        groups = self.sharding_groups(param)
         return [piece for part in shard.parts for piece in _pieces_in(part, split, groups)]
 
     def tensors_in(self, params: Iterable[Tensor]) -> Iterator[ModelTensor]:
         for param in params:
-            if (shard := self.described.get(id(param))) is None:
+            shard, groups = self.described.get(id(param)), self.sharding_groups(param)
+            if shard is None:
                 shape = () if is_lazy(param) else param.shape
-                yield ModelTensor(
-                    id(param), None, shape, param, None, dtensor.sharding_groups(param)
-                )
+                yield ModelTensor(id(param), None, shape, param, None, groups)
             for part in shard.parts if shard else ():
-                yield ModelTensor(id(part), part.name, part.shape, param, part, _groups_of(shard))
+                yield ModelTensor(id(part), part.name, part.shape, param, part, groups)
 
-    def is_sharded(self, param: Tensor) -> bool:
-        return bool(_groups_of(self.described.get(id(param))) or dtensor.sharding_groups(param))
+    def sharding_groups(self, param: Tensor) -> tuple[ProcessGroup, ...]:
+        """The ranks that hold the rest of its layers."""
+        if (shard := self.described.get(id(param))) is None:
+            return dtensor.sharding_groups(param)
+        group = shard.process_group
+        return (group,) if group is not None and group.size() > 1 else ()
 
     def process_groups(self, params: Sequence[Tensor]) -> list[ProcessGroup]:
-        """All that any of these is spread over, in the same order on all ranks."""
-        shards = filter(None, map(self.described.get, map(id, params)))
-        groups = [*dtensor.mesh_groups(params), *(g for s in shards for g in _groups_of(s))]
+        """Also those that hold replicas of a DTensor, in the same order on all ranks."""
+        groups = chain(dtensor.mesh_groups(params), *map(self.sharding_groups, params))
         return list({group.group_name: group for group in groups}.values())
 
     def gradient_of(self, param: Tensor) -> Tensor | None:
@@ -144,7 +151,7 @@ class Shards:
         if self.whole_groups is None or (self.described and not params):
             return params
         wholes: list[list[Tensor]] = [each["params"] for each in self.whole_groups()]
-        if not self.described:
+        if self.deals_out_tensors:
             return wholes[number]
         return next((each for each in wholes if any(p is params[0] for p in each)), params)
 
@@ -160,11 +167,6 @@ class Shards:
         groups = [] if self.whole_groups is None else self.whole_groups()
         listed = (enumerate(self.tensors_in(group["params"])) for group in groups)
         return {tensor.key: position for each in listed for position, tensor in each}
-
-
-def _groups_of(shard: Shard | None) -> tuple[ProcessGroup, ...]:
-    group = shard and shard.process_group
-    return (group,) if group is not None and group.size() > 1 else ()
 
 
 def is_flattened(param: Tensor) -> bool:

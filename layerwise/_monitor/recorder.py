@@ -205,7 +205,7 @@ class Recorder:
         probe.reset()  # in case the last step raised
         if _is_captured() or is_dummy_step(probe.optimizer):  # neither is taken
             return args, kwargs
-        probe.stepper.look_for_zero()
+        probe.stepper.look_for_zero(probe.optimizer.param_groups)
         if not self._has_begun:
             self._begin()
         if probe in self._stepped and not self._is_driven:

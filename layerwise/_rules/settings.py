@@ -117,9 +117,9 @@ class Controls(NamedTuple):
     found_inf: Tensor | None = None  # a loss scaler's own verdict
     observe: bool = False  # also take the sums that only a monitor needs
     track: bool = False  # take at least those of each weight and gradient, in one pass or another
-    gradient_total: Tensor | None = None  # the result of a survey that has been run already
     # Squares that overflow float32 would ruin Adam's second moment, unless they are clipped.
     skip_above: float = FLOAT32_MAX
+    gradient_total: Tensor | None = None  # the result of a survey that has been run already
 
     @property
     def guarded(self) -> bool:

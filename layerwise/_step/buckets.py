@@ -85,7 +85,16 @@ class Arena:
             start, end = end, end + sum(len(group["params"]) for group in groups)
             gradients = work.gradients and work.gradients[start:end]
             works.append(
-                Work((key, number), work.rule, groups, work.read, state, gradients, work.read_only)
+                Work(
+                    (key, number),
+                    work.rule,
+                    groups,
+                    work.read,
+                    state,
+                    None,
+                    gradients,
+                    work.read_only,
+                )
             )
         return works
 

@@ -53,22 +53,21 @@ class Sources(NamedTuple):
     gradients: list[Tensor | None] | None
 
 
-class Scan(NamedTuple):
-    gradients: list[Tensor | None]
-    stepped: list[Tensor]  # the parameters that have a gradient
-    unmatched: list[int]  # which of all the parameters Python has to look at
+def scan(
+    sources: Sources, fingerprints: list[object], addresses: bytearray
+) -> tuple[list[Tensor | None], list[Tensor], list[int]]:
+    """Returns the gradients, the parameters that have one, and the indices that Python must check.
 
-
-def scan(sources: Sources, fingerprints: list[object], addresses: bytearray) -> Scan:
-    """Also writes the address of each gradient whose parameter matches its fingerprint."""
+    It also writes the address of each gradient whose parameter matches its fingerprint.
+    """
     if TORCH_RECORD is not None and isinstance(sources.state, dict):
         arguments = (TORCH_RECORD, dtensor.dtensor_type(), *sources)
-        return Scan(*native.scan(arguments, fingerprints, addresses))
+        return native.scan(arguments, fingerprints, addresses)
     np.frombuffer(addresses, np.uint64).fill(abi.NO_GRADIENT)
     gradients = sources.gradients or [param.grad for param in sources.params]
     stepped = [p for p, g in zip(sources.params, gradients, strict=True) if g is not None]
     unmatched = [i for i, g in enumerate(gradients) if g is not None or fingerprints[i]]
-    return Scan(gradients, stepped, unmatched)
+    return gradients, stepped, unmatched
 
 
 def take(sources: Sources, index: int, gradient: Tensor | None) -> object:

@@ -403,7 +403,8 @@ def update_work(
             for p in group["params"]
         ]
     read_only = not any(trust and trust.ratio_pass for trust in trusts)
-    return Work(key, RESCALE_UPDATE, frozen, itemgetter("settings"), None, weights, read_only)
+    read = itemgetter("settings")
+    return Work(key, RESCALE_UPDATE, frozen, read, gradients=weights, read_only=read_only)
 
 
 class Snapshot:

@@ -97,7 +97,7 @@ class FirstStep:
         options, shards = stepper.options, stepper.shards
         if not self._must_check_clip or options.max_grad_norm is None:
             return
-        if shards.whole_groups is not None and not shards.described:  # no two ranks share a tensor
+        if shards.deals_out_tensors:  # so no two ranks share one
             self._must_check_clip = False
         elif options.process_group is not None:
             self._must_check_clip = not _refuse_replicas(groups, options.process_group, shards)
@@ -176,7 +176,12 @@ class SkipWatch:
         self._in_a_row = 0
         self._has_warned = False
 
-    def note(self, gradient_total: Tensor, controls: Controls, *, warns: bool) -> None:
+    def note(self, stepper: Stepper, controls: Controls) -> None:
+        """Of the step that has just ended. Those that a loss scaler skips are routine."""
+        if not controls.skip_nonfinite or controls.has_scaler or not stepper.outcomes:
+            return
+        gradient_total = stepper.outcomes[0].gradient_total
+        warns = stepper.options.skip_nonfinite is None  # a user who asks for skips expects them
         if gradient_total.is_cpu:
             self._count(not gradient_total.item() <= controls.skip_above, warns)
             return

@@ -74,14 +74,12 @@ class Member:
 
     def work(self, task: Task) -> Work:
         assert self.rule is not None
-        defaults, step_options = self.optimizer.defaults, task.stepper.options
 
         def read(group: Group) -> Settings:
-            options.refuse_unread(group, defaults, step_options)
+            options.refuse_unread(group, self.optimizer.defaults, task.stepper.options)
             return self.read(group)
 
-        state, check = self.optimizer.state, task.check_params
-        return Work(task.key, self.rule, task.groups, read, state, check_params=check)
+        return Work(task.key, self.rule, task.groups, read, self.optimizer.state, task.check_params)
 
     def check_steps_apart(self) -> None:
         """Raises if stepping one parameter at a time would not equal stepping them together."""
@@ -164,52 +162,78 @@ class SteppedOptimizer(Optimizer, ABC):
     def _step(self, members: Sequence[Member], closure: Closure | None) -> Any:
         """The members share one call of the closure, one global clip and one verdict."""
         stepper, loss = self._stepper, None
-        if len(members) > 1 or members[0].rule is not None:
+        if closure is not None and (len(members) > 1 or members[0].rule is not None):
             loss, closure = evaluate(closure), None
-        controls, groups = stepper.begin(*left_by_grad_scaler(self)), self.param_groups
-        zero = self._zero_around(controls) if deepspeed.is_imported() else None
-        if zero is not None and controls.guarded:
-            controls = controls._replace(gradient_total=zero.gradient_total(controls.max_grad_norm))
-        tasks, first = [], 0
-        for member in members:
-            own = member.optimizer.param_groups
-            key = member.key if zero is None else tuple(map(id, params_of(own)))
-            tasks.append(Task(stepper, key, own, controls, self._check_params, first))
-            first += len(own)
-        if zero is None and closure is None and self._first_step.is_dummy(self, stepper):
-            for member, task in zip(members, tasks, strict=True):
-                member.make_state(task)
-            stepper.outcomes, stepper.was_dummy = [], True
+        controls = stepper.begin(*left_by_grad_scaler(self))
+        if deepspeed.is_imported() and (zero := self._zero_around(controls)):
+            result = self._step_under_zero(zero, controls, closure)
+        elif closure is None and self._first_step.is_dummy(self, stepper):
+            self._only_make_state(controls)
             return loss
-        if zero is None:
-            self._first_step.check_clip(groups, stepper)
-        guards.note_zero_starts(groups, stepper.shards)
-        if len(members) > 1:
-            for member, task in zip(members, tasks, strict=True):
-                member.prepare(task)  # none steps if any is refused
-            if controls.guarded:
-                work = survey_of(groups, "members")._replace(read=_by_layer)
-                survey = stepper.record(stepper.survey(work, controls))
-                controls = controls._replace(gradient_total=survey.gradient_total)
-                tasks = [task._replace(controls=controls) for task in tasks]
-        for member, task in zip(members, tasks, strict=True):
-            result = member.step(task, closure)
-        is_last = zero is None or zero.ends_step(groups)
-        if controls.skip_nonfinite and not controls.has_scaler and stepper.outcomes and is_last:
-            warns = stepper.options.skip_nonfinite is None  # a user who asks for skips expects them
-            self._skip_watch.note(stepper.outcomes[0].gradient_total, controls, warns=warns)
+        else:
+            result = self._step_members(members, controls, closure)
         return result if loss is None else loss
+
+    def _step_members(
+        self, members: Sequence[Member], controls: Controls, closure: Closure | None
+    ) -> Any:
+        stepper, groups = self._stepper, self.param_groups
+        self._first_step.check_clip(groups, stepper)
+        guards.note_zero_starts(groups, stepper.shards)
+        if len(members) == 1:
+            task = Task(stepper, members[0].key, groups, controls, self._check_params)
+            result = members[0].step(task, closure)
+        else:
+            result = self._step_together(controls)
+        self._skip_watch.note(stepper, controls)
+        return result
+
+    def _step_together(self, controls: Controls) -> Any:
+        stepper, tasks = self._stepper, self._tasks(controls)
+        for member, task in tasks:
+            member.prepare(task)  # none steps if any is refused
+        if controls.guarded:
+            work = survey_of(self.param_groups, "members")._replace(read=_by_layer)
+            survey = stepper.record(stepper.survey(work, controls))
+            tasks = self._tasks(controls._replace(gradient_total=survey.gradient_total))
+        return [member.step(task) for member, task in tasks][-1]
+
+    def _only_make_state(self, controls: Controls) -> None:
+        for member, task in self._tasks(controls):
+            member.make_state(task)
+        self._stepper.outcomes, self._stepper.was_dummy = [], True
+
+    def _tasks(self, controls: Controls) -> list[tuple[Member, Task]]:
+        tasks, first = [], 0
+        for member in self._members:
+            groups = member.optimizer.param_groups
+            task = Task(self._stepper, member.key, groups, controls, self._check_params, first)
+            tasks.append((member, task))
+            first += len(groups)
+        return tasks
 
     def _zero_around(self, controls: Controls) -> deepspeed.Zero | None:
         """Plain AdamW with no clip needs nothing of DeepSpeed's, whichever version that is."""
-        stepper = self._stepper
-        if stepper.zero is None and (controls.guarded or self._plain_rule() is None):
-            stepper.look_for_zero()
-        if stepper.zero is not None:
-            if len(self._members) > 1:
-                raise ValueError("ZeRO cannot step a list of optimizers: give LARC only one")
-            self._members[0].check_steps_on_pieces()
-        return stepper.zero
+        if controls.guarded or self._plain_rule() is None:
+            self._stepper.look_for_zero(self.param_groups)
+        return self._stepper.zero
+
+    def _step_under_zero(
+        self, zero: deepspeed.Zero, controls: Controls, closure: Closure | None
+    ) -> Any:
+        """ZeRO may take several calls for one step, and show other parameters in each."""
+        stepper, groups, (member, *others) = self._stepper, self.param_groups, self._members
+        if others:
+            raise ValueError("ZeRO cannot step a list of optimizers: give LARC only one")
+        member.check_steps_on_pieces()
+        if controls.guarded:
+            controls = controls._replace(gradient_total=zero.gradient_total(controls.max_grad_norm))
+        guards.note_zero_starts(groups, stepper.shards)
+        key = tuple(map(id, params_of(groups)))
+        result = member.step(Task(stepper, key, groups, controls, self._check_params), closure)
+        if zero.ends_step(groups):
+            self._skip_watch.note(stepper, controls)
+        return result
 
     def _adopt_shards(self, shards: list[Shard]) -> None:
         described = {id(shard.param) for shard in shards}

@@ -18,7 +18,7 @@ from .._layers import deepspeed, exchange
 from .._layers.pieces import Shards
 from .._options import Group, StepOptions
 from .._rules.rule import Rule
-from .._rules.settings import Controls, Pass, Sum, moved
+from .._rules.settings import FLOAT32_MAX, Controls, Pass, Sum, moved
 from .table import LayerTable, Work
 
 ALL_PASSES = tuple(Pass)
@@ -74,8 +74,10 @@ class Stepper:
         self._tables: dict[tuple[Hashable, Rule, str], LayerTable] = {}
         self._captured: list[Executor] = []  # kept for the CUDA graphs that replay them
 
-    def look_for_zero(self) -> None:
-        if self.zero is None and (wrapper := deepspeed.calling_wrapper()) is not None:
+    def look_for_zero(self, groups: Sequence[Group]) -> None:
+        if self.zero is not None or not deepspeed.may_hold_partitions(groups):
+            return
+        if (wrapper := deepspeed.calling_wrapper()) is not None:
             self.zero = zero = deepspeed.Zero(wrapper)
             self.shards.describe(zero.shards, lambda: zero.groups)
             self.forget()
@@ -101,13 +103,11 @@ class Stepper:
             skips, loss_scale = True, hooks.loss_scale
         track = bool(self.monitors)
         observe = track and any(monitor.is_sampling for monitor in self.monitors)
-        controls = Controls(
-            options.max_grad_norm, bool(skips), loss_scale, found_inf, observe, track
-        )
-        if not skips and options.skip_nonfinite is None and options.max_grad_norm is not None:
+        clip, largest = options.max_grad_norm, FLOAT32_MAX
+        if not skips and options.skip_nonfinite is None and clip is not None:
             # One NaN would reach every layer through the clip. What is only large, it deals with.
-            return controls._replace(skip_nonfinite=True, skip_above=sys.float_info.max)
-        return controls
+            skips, largest = True, sys.float_info.max
+        return Controls(clip, bool(skips), loss_scale, found_inf, observe, track, largest)
 
     def skipped(self) -> Tensor:
         """Whether the last step was."""

@@ -36,9 +36,9 @@ class Work(NamedTuple):
     groups: list[Group]
     read: Callable[[Group], Settings]  # raises if an option is bad
     state: State | None = None  # the optimizer's; without one, the table keeps the rule's buffers
+    check_params: Callable[[], None] | None = None  # called when the groups' members change
     gradients: list[Tensor | None] | None = None  # in place of `.grad`
     read_only: bool = False  # no weight changes, so they may share memory
-    check_params: Callable[[], None] | None = None  # called when the groups' members change
 
 
 def survey_of(
@@ -240,7 +240,7 @@ class LayerTable:
     def _axes_for(self, work: Work, executors: list[Executor]) -> list[exchange.Axis]:
         pieces = {}
         for index, (param, number) in enumerate(zip(self.params, self.group_numbers, strict=True)):
-            if self._shards.is_sharded(param):
+            if self._shards.sharding_groups(param):
                 with naming(work.groups, param):
                     pieces[index] = self._shards.pieces_of(
                         param, self.groups.settings[number].split

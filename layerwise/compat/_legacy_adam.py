@@ -136,7 +136,7 @@ class LegacyFusedAdam(DropIn):
     def _work(self, number: int, gradients: list[Any] | None) -> Work:
         """Each group is stepped apart, since each has its own clip."""
         group = part_of(self.param_groups[number], number, slice(None))
-        return Work(number, ADAM, [group], self._settings, self.state, gradients)
+        return Work(number, ADAM, [group], self._settings, self.state, gradients=gradients)
 
 
 def _output_pairs(work: Work, outputs: list[Any]) -> Iterator[tuple[Tensor, Tensor]]:
