@@ -47,6 +47,7 @@ class BorrowedFloatMode {
 // Calls `work` on each of torch's OpenMP threads.
 template <class Work>
 void on_threads(int threads, Work work) {
+  if (threads == 1) return work();
   std::fenv_t mode;
   std::fegetenv(&mode);
 #pragma omp parallel num_threads(threads)

@@ -1,6 +1,6 @@
 // A fingerprint lists, as 64-bit words, all that a step assumes about one parameter: which objects
 // hold its weight and state, where their elements lie, and how its gradient is laid out.
-// layerwise/_step/fingerprint.py says how they are used.
+// layerwise/_step/changes.py says how they are used.
 #pragma once
 
 #include <cstring>
@@ -36,7 +36,7 @@ struct Operands {
   static constexpr int kMostKeys = 12, kMostHeld = 1 + kMostKeys;
   PyObject* gradient;
   PyObject* held[kMostHeld];  // the parameter, and the tensors in its state
-  int held_count;
+  int held_count;             // up to the last that is present
 };
 
 class Fingerprinter {

@@ -36,12 +36,20 @@ class Gatherer {
   }
 
   Operands operands(Py_ssize_t index, PyObject* gradient, PyObject* state) const {
-    Operands found = {gradient, {PyList_GetItem(sources_.params, index)}, 1 + key_count_};
+    Operands found = {gradient, {PyList_GetItem(sources_.params, index)}, 1};
     if (!state) state = PyDict_GetItem(sources_.state, found.held[0]);
-    for (int key = 0; key < key_count_ && state; ++key) {
-      // State that is not a dict is not a plain tensor either, and so is left to Python.
-      found.held[1 + key] = PyDict_Check(state) ? PyDict_GetItem(state, keys_[key]) : state;
+    if (!state) return found;
+    if (!PyDict_Check(state)) {
+      found.held[found.held_count++] = state;  // it is no tensor, and so is left to Python
+      return found;
+    }
+    // The usual keys come first, so the rest seldom have to be looked up.
+    Py_ssize_t unseen = PyDict_Size(state);
+    for (int key = 0; key < key_count_ && unseen > 0; ++key) {
+      if (!(found.held[1 + key] = PyDict_GetItem(state, keys_[key]))) continue;
       __builtin_prefetch(found.held[1 + key]);
+      found.held_count = 2 + key;
+      --unseen;
     }
     return found;
   }

@@ -15,7 +15,7 @@ namespace layerwise {
 
 using Handle = void*;  // to a pointer to a tensor's C++ body
 
-// layerwise/_step/fingerprint.py fills this in. Each function returns 0 if it succeeds.
+// layerwise/_step/changes.py fills this in. Each function returns 0 if it succeeds.
 struct Torch {
   int (*data_ptr)(Handle, char**);
   int (*storage_size)(Handle, std::int64_t*);

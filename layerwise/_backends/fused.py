@@ -84,6 +84,8 @@ class FusedExecutor(Executor):
         self._buffers = (table, partials, self.stepped, self.sums, self.ratios, self.gradient_total)
         self._pointers = tuple(abi.address(buffer, self.device) for buffer in self._buffers)
         self._launch: Launch | None = None
+        self._groups = {slot.group for slot in slots}
+        self._pointing = np.empty(0, abi.SETTINGS)  # kept, so that its address stays the same
 
     def prepare(self, inputs: Inputs, phases: Sequence[Phase]) -> Launch:
         inputs.addresses.take(self.indices, out=self.gradient_addresses, mode="clip")
@@ -95,16 +97,25 @@ class FusedExecutor(Executor):
             if packed.weight_copy is not None:
                 packed.weight_copy.copy_(self.slots[position].weight)
 
-        scalars: list[Tensor] = []
         settings, controls = inputs.packed_settings, inputs.controls
-        for group, tensors in inputs.tensor_settings.items():
-            settings = settings.copy() if settings is inputs.packed_settings else settings
-            for field, tensor in tensors.items():
+        if inputs.tensor_settings or controls.has_scaler:
+            self._launch = self._launch_with_scalars(inputs)
+        elif self._launch is None or self._launch.settings is not settings:
+            self._launch = Launch(settings, (*self._pointers, 0, 0), [])
+        return self._launch
+
+    def _launch_with_scalars(self, inputs: Inputs) -> Launch:
+        """The kernel reads these from tensors, so it gets settings that point at them."""
+        if len(self._pointing) != len(inputs.packed_settings):
+            self._pointing = inputs.packed_settings.copy()
+        settings, controls, scalars = self._pointing, inputs.controls, list[Tensor]()
+        settings.view(np.uint8)[:] = inputs.packed_settings.view(np.uint8)
+        for group in self._groups.intersection(inputs.tensor_settings):
+            for field, tensor in inputs.tensor_settings[group].items():
                 settings[field][group] = self._scalar_address(tensor, scalars)
         loss_scale = self._scalar_address(controls.loss_scale, scalars)
         found_inf = self._scalar_address(controls.found_inf, scalars)
-        self._launch = Launch(settings, (*self._pointers, loss_scale, found_inf), scalars)
-        return self._launch
+        return Launch(settings, (*self._pointers, loss_scale, found_inf), scalars)
 
     def run(self, passes: Phase, inputs: Inputs, prepared: Launch) -> None:
         step = abi.step_fields(prepared.pointers, len(self.table), passes, inputs.controls)

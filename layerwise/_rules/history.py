@@ -44,11 +44,23 @@ def awaits_first_step(group: Group) -> bool:
 
 def any_awaits_first_step(groups: Sequence[Group]) -> bool:
     """Every step asks this, so it makes no call for each group."""
-    return None in [group[HISTORY_KEY]["zero_starts"] for group in groups if HISTORY_KEY in group]
+    for group in groups:
+        if HISTORY_KEY in group and group[HISTORY_KEY]["zero_starts"] is None:
+            return True
+    return False
 
 
 def update(group: Group, **values: object) -> None:
     group[HISTORY_KEY] = of(group) | values
+
+
+def only_peak_differs(group: Group, other: Group) -> bool:
+    """Whether their histories differ, but only in a peak that is a number, as in a warm-up."""
+    ours, theirs = group.get(HISTORY_KEY), other.get(HISTORY_KEY)
+    if ours is theirs or not (ours and theirs):
+        return False
+    are_alike = ours["steps"] is theirs["steps"] and ours["zero_starts"] is theirs["zero_starts"]
+    return are_alike and type(ours["peak_lr"]) is type(theirs["peak_lr"]) is float
 
 
 def learning_rate_of(group: Group) -> float | Tensor:

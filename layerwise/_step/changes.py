@@ -6,7 +6,7 @@ tensors, as bytes. The others, and all of them if there is no extension, are tup
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from .._backends.cpu import native
 from .._layers import dtensor, layout
 from .._layers.params import PLACE_KEY, State
 from .._options import Group
+from .._rules import history
 from .._rules.history import HISTORY_KEY
 from .._rules.rule import Rule
 from .._rules.settings import Pass, Settings
@@ -120,7 +121,8 @@ _IMMUTABLE = (float, int, str, np.generic, Settings)
 class GroupCache:
     """The settings of each group, which are read again only when the group has been edited.
 
-    `is_reshaped` is set by any edit that a table's layout depends on. The table clears it.
+    `is_edited` is set by any edit, and `is_reshaped` by one that a table's layout depends on.
+    Whoever acts on them clears them.
     """
 
     def __init__(self, rule: Rule) -> None:
@@ -128,10 +130,10 @@ class GroupCache:
         self._resize(0)
 
     def _resize(self, count: int) -> None:
-        self.is_reshaped = True
+        self.is_edited = self.is_reshaped = True
         self.settings = [Settings(0.0)] * count
         self.packed = np.zeros(count, abi.SETTINGS)
-        self._packed_rates = self.packed["lr"]
+        self._packed_rates, self._packed_peaks = self.packed["lr"], self.packed["peak_lr"]
         self.tensor_settings: dict[int, dict[str, Tensor]] = {}
         self.gradient_passes = [Pass.APPLY] * count  # that take the norms, if no survey does
         self.params: list[list[Tensor]] = [[]] * count
@@ -143,29 +145,40 @@ class GroupCache:
     def refresh(self, groups: list[Group], read: Callable[[Group], Settings]) -> None:
         if len(groups) != len(self._copies):
             self._resize(len(groups))
-        edited: Sequence[int] = range(len(groups))
-        if native is not None and isinstance(groups, list):
-            edited = native.edited_groups(groups, self._copies, self.params)
+        if not (edited := self._edited(groups)):
+            return
+        self.is_edited = True
         for number in edited:
-            group, copy = groups[number], self._copies[number]
-            self._copies[number] = None
+            self._follow_schedule(number, groups[number])
+        for number in self._edited(groups):
+            group, self._copies[number] = groups[number], None
             if not _are_same(group["params"], self.params[number]):
                 self.is_reshaped, self.params[number] = True, list(group["params"])
-            if copy is not None and self._only_lr_differs(number, group, copy):
-                lr = self._packed_rates[number] = options.non_negative("lr", group["lr"])
-                self.settings[number] = Settings(lr, *self.settings[number][1:])
-            else:
-                self._store(number, read(group))
-                if not all(_is_immutable(group[key]) for key in group if key not in _NOT_OPTIONS):
-                    continue
-            self._copies[number] = dict(group)
+            self._store(number, read(group))
+            if all(_is_immutable(group[key]) for key in group if key not in _NOT_OPTIONS):
+                self._copies[number] = dict(group)
 
-    def _only_lr_differs(self, number: int, group: Group, copy: Group) -> bool:
-        """True after a scheduler's step, when the new rate is all that needs to be checked."""
-        uses_lr = self.settings[number].lr is copy.get("lr")  # a survey, for one, ignores it
-        if not uses_lr or type(group.get("lr")) is not float or group.keys() != copy.keys():
-            return False
-        return all(group[key] is copy[key] or key == "lr" or key in _PARAM_KEYS for key in group)
+    def _edited(self, groups: list[Group]) -> list[int]:
+        if native is not None and isinstance(groups, list):
+            return native.edited_groups(groups, self._copies, self.params)
+        are_unedited = map(_is_unedited, groups, self._copies, self.params)
+        return [number for number, is_unedited in enumerate(are_unedited) if not is_unedited]
+
+    def _follow_schedule(self, number: int, group: Group) -> None:
+        """Takes in a new rate and its peak, so that no group is read for a scheduler's step."""
+        copy, settings, lr = self._copies[number], self.settings[number], group.get("lr")
+        if copy is None or type(lr) is not float or settings.lr is not copy.get("lr"):
+            return  # a survey, for one, ignores the rate
+        self._copies[number] = None  # in case of an error or an interrupt
+        copy["lr"] = self._packed_rates[number] = options.non_negative("lr", lr)
+        settings = Settings(lr, *settings[1:])
+        if settings.trust.is_scheduled and history.only_peak_differs(group, copy):
+            copy[HISTORY_KEY] = group[HISTORY_KEY]
+            peak = self._packed_peaks[number] = group[HISTORY_KEY]["peak_lr"]
+            settings = settings._replace(trust=settings.trust._replace(peak_lr=peak))
+        if PLACE_KEY in group:  # a part of a group is made anew for each step
+            copy.update((key, group[key]) for key in _PARAM_KEYS)
+        self.settings[number], self._copies[number] = settings, copy
 
     def _store(self, number: int, settings: Settings) -> None:
         slot_options = (
@@ -188,7 +201,14 @@ class GroupCache:
             self.tensor_settings[number] = tensors
 
 
-def _are_same(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
+def _is_unedited(group: Group, copy: Group | None, params: list[Tensor]) -> bool:
+    """As in kernels/python/scan.h."""
+    if copy is None or list(group) != list(copy):
+        return False
+    return _are_same(group.values(), copy.values()) and _are_same(group["params"], params)
+
+
+def _are_same(these: Collection[object], those: Collection[object]) -> bool:
     return len(these) == len(those) and all(map(is_, these, those))
 
 

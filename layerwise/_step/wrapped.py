@@ -42,9 +42,12 @@ def _count_step(groups: list[Group], skipped: Tensor | None) -> None:
         torch._foreach_add_(counters, 1)
 
 
+def _end_step(task: Task, counted: list[Group]) -> None:
+    if counted:
+        _count_step(counted, task.stepper.skipped() if task.controls.may_skip else None)
+
+
 def _with_gradients(task: Task, groups: list[Group]) -> list[Group]:
-    if not groups:
-        return []
     chosen, has_stepped = set(map(id, groups)), task.stepper.shards.has_stepped
     numbered = enumerate(task.groups, task.first_number)
     return [group for n, group in numbered if id(group) in chosen and has_stepped(n, group)]
@@ -82,9 +85,10 @@ class Wrapped(Member):
         name = options.choice("measure", group["larc_measure"], ("auto", "gradient", "update"))
         return "update" if name in self._update_measures else "gradient"
 
-    def _is_scheduled(self, group: Group) -> bool:
-        measures_update = group["larc_measure"] in self._update_measures
-        return measures_update and group.get("limit") == "scheduled" and bool(group["larc_clip"])
+    def _scheduled(self, groups: list[Group]) -> list[Group]:
+        """Those that are under the scheduled limit."""
+        measured = [group for group in groups if group["larc_measure"] in self._update_measures]
+        return [each for each in measured if each.get("limit") == "scheduled" and each["larc_clip"]]
 
     def trust_of(self, group: Group, *, has_own_count: bool = False) -> Trust:
         """Reads LARC's options."""
@@ -92,7 +96,7 @@ class Wrapped(Member):
         options.choice("limit", group.get("limit", "published"), get_args(Limit))
         limits = caps_rate and name == "update"
         measure = Measure[name.upper()] if is_adapted(group, limits=limits) else Measure.NONE
-        is_scheduled = measure is Measure.UPDATE and self._is_scheduled(group)
+        is_scheduled = measure is Measure.UPDATE and bool(self._scheduled([group]))
         # The vectors that `param_groups` leaves to the rule often start at zero.
         needs_floor = is_scheduled or group.get("adapt", True) is None
         return Trust(
@@ -181,38 +185,42 @@ class Wrapped(Member):
             DelegatedStep(self, task)
 
     def step(self, task: Task, closure: Closure | None = None) -> Any:
-        is_fused, loss = self._choose_fused(task), None
-        counted = self._open(task.groups, is_fused)
+        if not self._choose_fused(task):
+            return self._delegate(task, closure)
+        counted = self._start_counts(task.groups, is_fused=True)
+        cache = task.stepper.step(self.work(task), task.controls).table.groups
+        if cache.is_edited:  # a rate at its peak steps alike before and after it is noted
+            self._note_rates(task.groups)
+            cache.is_edited = False
+        if counted:
+            _end_step(task, _with_gradients(task, counted))
+        return None
+
+    def _delegate(self, task: Task, closure: Closure | None) -> Any:
+        self._note_rates(task.groups)
+        counted = self._start_counts(task.groups, is_fused=False)
         used = _with_gradients(task, counted)  # first, since the step may clear them
-        if is_fused:
-            task.stepper.step(self.work(task), task.controls)
-        else:
-            loss = DelegatedStep(self, task).run(closure, is_trial=self._needs_trial)
-            self._needs_trial = False
+        loss = DelegatedStep(self, task).run(closure, is_trial=self._needs_trial)
+        self._needs_trial = False
         if closure is not None:  # it may have made them, or need none
-            counted = self._counted(task.groups, is_fused)
+            counted = self._counted(task.groups, is_fused=False)
             used = _with_gradients(task, counted) or counted
-        if used:
-            _count_step(used, task.stepper.skipped() if task.controls.may_skip else None)
+        _end_step(task, used)
         return loss
 
-    def _open(self, groups: list[Group], is_fused: bool) -> list[Group]:
-        """Returns the groups that have a count of steps."""
-        scheduled = counted = self._counted(groups, is_fused)
-        if self._has_own_count(is_fused):
-            scheduled = list(filter(self._is_scheduled, history.may_pass_their_peak(groups)))
-        for group in scheduled:
+    def _note_rates(self, groups: list[Group]) -> None:
+        for group in self._scheduled(history.may_pass_their_peak(groups)):
             history.note_rate(group)
+
+    def _start_counts(self, groups: list[Group], *, is_fused: bool) -> list[Group]:
+        counted = self._counted(groups, is_fused=is_fused)
         for group in counted:
             history.step_counter(group)
         return counted
 
-    def _counted(self, groups: list[Group], is_fused: bool) -> list[Group]:
-        """Those whose limit needs a count of steps that the rule does not keep."""
-        return [] if self._has_own_count(is_fused) else list(filter(self._is_scheduled, groups))
-
-    def _has_own_count(self, is_fused: bool) -> bool:
-        return is_fused and self.rule is not SGD  # SGD's needs momentum
+    def _counted(self, groups: list[Group], *, is_fused: bool) -> list[Group]:
+        """Those whose limit needs a count of steps. SGD's kernel keeps one only with momentum."""
+        return [] if is_fused and self.rule is not SGD else self._scheduled(groups)
 
     def make_state(self, task: Task) -> None:
         if self._choose_fused(task):
@@ -221,10 +229,11 @@ class Wrapped(Member):
             DelegatedStep(self, task).make_state()
 
     def open_step(self, groups: list[Group]) -> None:
-        self._open(groups, self._can_fuse(groups))
+        self._note_rates(groups)
+        self._start_counts(groups, is_fused=self._can_fuse(groups))
 
     def close_step(self, groups: list[Group], skipped: Tensor | None) -> None:
-        counted = [group for group in groups if self._counted([group], self._can_fuse([group]))]
+        counted = [g for g in groups if self._counted([g], is_fused=self._can_fuse([g]))]
         _count_step(counted, skipped)
 
     def check_steps_apart(self) -> None:
@@ -253,10 +262,9 @@ class Wrapped(Member):
         for group in groups:
             if group.get("amsgrad") or group.get("differentiable"):
                 return False
-            if self.rule is SGD and not is_rowwise(group):
-                for param in group["params"]:
-                    if (gradient := param.grad) is not None and gradient.is_sparse:
-                        return False
+            for param in group["params"] if self.rule is SGD else ():
+                if (grad := param.grad) is not None and grad.is_sparse and not is_rowwise(group):
+                    return False
         return True
 
     def _choose_fused(self, task: Task) -> bool:

@@ -135,7 +135,8 @@ def test_the_scan_watches_every_key_or_refuses():
         sources = changes.Sources(keys, {param: state}, [param], None)
         fingerprints = [changes.take(sources, 0, param.grad)]
         state[keys[-1]] = torch.ones(4)
-        return changes.scan(sources, fingerprints, bytearray(8)).unmatched
+        *_, unmatched = changes.scan(sources, fingerprints, bytearray(8))
+        return unmatched
 
     assert native is not None
     assert scan(9) == scan(12) == [0]

@@ -145,13 +145,14 @@ def test_a_dropped_optimizer_is_freed_with_no_help_from_the_collector(case):
 
 @every_fused_case
 @pytest.mark.usefixtures("either_scan")
-def test_a_schedule_does_not_read_the_groups_again(case, backend):
+@pytest.mark.parametrize("factors", [(1, 0.5, 0.25, 0.1), (0.1, 0.5, 1, 0.3, 0.6, 1.2, 0.2)])
+def test_a_schedule_does_not_read_the_groups_again(case, backend, factors):
     groups = [{"params": [param]} for param in make_params(device=backend.device)]
     optimizer, follower = case.follow(groups, backend)
-    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factors.__getitem__)
     train(optimizer, follower, steps=1)
     with mock.patch.object(GroupCache, "_store", side_effect=AssertionError):
-        for _ in range(3):
+        for _ in factors[1:]:
             schedule.step()
             train(optimizer, follower, steps=1)
     follower.check()
