@@ -12,8 +12,8 @@ from .._layers.dtensor import local
 from .._layers.params import has_values, params_of
 from .._layers.pieces import ModelTensor
 from .._options import Group
-from .._rules.settings import Controls, Trust
-from .._step.delegate import Snapshot, update_work
+from .._rules.settings import Controls
+from .._step.delegate import Snapshot
 from .._step.optimizer import stepper_of
 from .._step.stepper import Outcome, Stepper
 from .._step.table import LayerTable, survey_of
@@ -35,7 +35,7 @@ class Probe:
         self.optimizer, self.stepper = optimizer, stepper
         self.is_open = False  # it is inside a step that counts
         self.is_sampling = False
-        self._copies: dict[LayerTable, Copy] = {}
+        self._copies: dict[tuple[LayerTable, int], Copy] = {}  # by table and section
         self._shown: dict[int, Group] = {}  # ZeRO shows the groups one at a time
 
     @property
@@ -61,9 +61,9 @@ class Probe:
 
     def note(self, outcome: Outcome) -> None:
         # Only the first gradients of a step count: a line search makes more.
-        if self.is_open and outcome.table not in self._copies:
+        if self.is_open and (place := (outcome.table, outcome.section)) not in self._copies:
             is_sampled = self.is_sampling and outcome.controls.observe
-            self._copies[outcome.table] = Copy.of(outcome, is_sampled)
+            self._copies[place] = Copy.of(outcome, is_sampled)
 
     def end(self) -> list[Copy]:
         """Of the step that has just been taken."""
@@ -132,10 +132,7 @@ class StockProbe(Probe):
         super().begin(arguments, is_sampling)
         if not is_sampling:
             return arguments
-        groups = self.optimizer.param_groups
-        # With a stepper of its own, the copy is freed after the sample.
-        stepper = Stepper(shards=self.stepper.shards)
-        self._snapshot = Snapshot(stepper, update_work(None, groups, [Trust()] * len(groups)))
+        self._snapshot = Snapshot.of_all(self.optimizer.param_groups, self.stepper.shards)
         args, kwargs = arguments
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._surveying(kwargs["closure"])}

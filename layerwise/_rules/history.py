@@ -26,6 +26,7 @@ FORMAT = 3  # of a checkpoint that carries a history
 # dict, which that library neither stores nor asks for.
 CARRIED_KEYS = (HISTORY_KEY, "limit")
 _CARRIERS = ("larc_measure", "layerwise_rule")
+_CPU = torch.device("cpu")
 
 
 def fresh() -> Group:
@@ -94,17 +95,16 @@ def note_rate(group: Group) -> None:
     peak.clamp_(min=lr.detach().reshape(()))
 
 
-def step_counter(group: Group) -> Tensor:
-    """The group's count of steps, beside its parameters, so that a CUDA graph can advance it."""
+def start_count(group: Group) -> None:
+    """Puts the group's count of steps beside its parameters, where a CUDA graph can advance it."""
     steps: float | Tensor = of(group)["steps"]
-    device = next((p.device for p in group["params"] if not p.is_meta), torch.device("cpu"))
+    device = next((p.device for p in group["params"] if not p.is_meta), _CPU)
     if not (isinstance(steps, Tensor) and steps.device == device):
-        update(group, steps=(steps := _scalar(float(steps), device, torch.float32)))
-    return steps
+        update(group, steps=_scalar(float(steps), device, torch.float32))
 
 
 def steps_of(group: Group) -> Tensor:
-    """For reading only. Until its first step, a group holds the count as a number."""
+    """Until `start_count`, a group holds the count as a number."""
     steps: float | Tensor = of(group)["steps"]
     return steps if isinstance(steps, Tensor) else torch.tensor(steps, device="cpu")
 

@@ -6,12 +6,13 @@ A bucket is copied, stepped and limited while it is in the cache, and then the n
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate, pairwise, starmap
 
 import torch
 from torch import Tensor
 
 from .._layers import dtensor, layout
-from .._layers.params import State, has_values, params_of, part_of
+from .._layers.params import State, has_values, part_of
 from .._layers.pieces import Shards
 from .._options import Group
 from .._rules.algorithms import SURVEY
@@ -64,68 +65,52 @@ class Arena:
     """The memory for one kind of copy, of the weights or of the gradients."""
 
     def __init__(self) -> None:
-        self._states: list[State] = []  # for each bucket, the copies of its parameters
-        self._buckets: list[Bucket] = []
-        self._executors: object = None  # a table has new ones whenever a tensor has changed
+        self.state: State = {}  # each parameter's copy
+        self._sections: list[slice] = []
+        self._basis: object = None  # a table has new sections whenever a tensor has changed
 
-    def divide(self, stepper: Stepper, work: Work, buckets: list[Bucket]) -> list[Work]:
-        """One work for each bucket. Whatever any of them would refuse is refused now."""
-        key = (work.key, work.rule)
-        whole = stepper.prepare(work._replace(key=key, rule=SURVEY))
-        if whole.executors is not self._executors or buckets != self._buckets:
-            for number in range(len(self._states)):
-                stepper.forget((key, number))
-            self._executors, self._states = None, []  # so that two blocks never live at once
+    def share(self, stepper: Stepper, work: Work, buckets: list[Bucket]) -> Work:
+        """The work with a section for each bucket, and with its copies in this memory."""
+        sizes = (sum(part.stop - part.start for part in bucket.values()) for bucket in buckets)
+        sections = list(starmap(slice, pairwise(accumulate(sizes, initial=0))))
+        survey = stepper.prepare(work._replace(key=(work.key, work.rule), rule=SURVEY))
+        key = (work.key, work.rule, Arena)
+        if survey.sections is not self._basis or sections != self._sections:
+            stepper.forget(key)
+            self._basis, self.state = None, {}  # so that two blocks never live at once
             with torch.inference_mode(False):
-                self._states = _lay_out(whole, work, buckets)
-            self._buckets, self._executors = buckets, whole.executors
-        works, end = [], 0
-        for number, (bucket, state) in enumerate(zip(buckets, self._states, strict=True)):
-            groups = groups_in(bucket, work.groups)
-            start, end = end, end + sum(len(group["params"]) for group in groups)
-            gradients = work.gradients and work.gradients[start:end]
-            works.append(
-                Work(
-                    (key, number),
-                    work.rule,
-                    groups,
-                    work.read,
-                    state,
-                    None,
-                    gradients,
-                    work.read_only,
-                )
-            )
-        return works
+                self.state = _lay_out(survey, work, sections)
+            self._sections, self._basis = sections, survey.sections
+        return work._replace(key=key, state=self.state, sections=sections)
 
 
-def _lay_out(whole: LayerTable, work: Work, buckets: list[Bucket]) -> list[State]:
-    """Gives each parameter that the table has admitted a copy. Every bucket starts at byte 0."""
+def _lay_out(survey: LayerTable, work: Work, sections: list[slice]) -> State:
+    """Gives each parameter that the survey has admitted a copy. Every section starts at byte 0."""
+    executors = survey.sections[0].executors
     slots = {
-        whole.params[index]: slot
-        for executor in whole.executors
+        index: slot
+        for executor in executors
         for index, slot in zip(executor.indices.tolist(), executor.slots, strict=True)
     }
-    states: list[State] = [{} for _ in buckets]
+    state: State = {}
     places, sizes = [], Counter[torch.device]()
-    for bucket, state in zip(buckets, states, strict=True):
+    for section in sections:
         used = Counter[torch.device]()
-        for param in filter(slots.__contains__, params_of(groups_in(bucket, work.groups))):
-            weight, dtype = slots[param].weight, slots[param].gradient_dtype
+        for index in filter(slots.__contains__, range(section.start, section.stop)):
+            param, slot = survey.params[index], slots[index]
             if work.gradients is None and param.grad is not None and param.grad.is_sparse:
                 continue  # its table makes a sparse copy
-            if not layout.has_own_memory(weight):
-                state[param] = {"copy": torch.empty_like(param, dtype=dtype)}
+            if not layout.has_own_memory(slot.weight):
+                state[param] = {"copy": torch.empty_like(param, dtype=slot.gradient_dtype)}
                 continue
-            size = weight.numel() * dtype.itemsize
-            places.append((state, param, used[weight.device], size))
-            used[weight.device] += size + -size % _ALIGNMENT
+            size = slot.weight.numel() * slot.gradient_dtype.itemsize
+            places.append((param, slot, used[slot.weight.device], size))
+            used[slot.weight.device] += size + -size % _ALIGNMENT
         sizes |= used
-    devices = {executor.device for executor in whole.executors}
+    devices = {executor.device for executor in executors}
     blocks = {each: torch.empty(sizes[each], dtype=torch.uint8, device=each) for each in devices}
-    for state, param, start, size in places:
-        slot = slots[param]
+    for param, slot, start, size in places:
         flat = blocks[slot.weight.device][start : start + size].view(slot.gradient_dtype)
         copy = flat.as_strided(slot.weight.shape, slot.strides)
         state[param] = {"copy": dtensor.spread_like(copy, param)}
-    return states
+    return state

@@ -13,16 +13,16 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from .. import _options as options
 from .._interop import HOOK_TABLES, is_torchs, step_without_hooks, treats_each_tensor_alone
 from .._layers import dtensor
-from .._layers.params import PLACE_KEY, has_values, label, params_of
+from .._layers.params import PLACE_KEY, State, has_values, label, params_of
+from .._layers.pieces import Shards
 from .._options import Group, StepOptions
 from .._rules.algorithms import RESCALE_GRADIENT, RESCALE_UPDATE, SURVEY
 from .._rules.compact import refuse_compact
@@ -31,7 +31,7 @@ from .._rules.precision import REMAINDER_DTYPES
 from .._rules.settings import Controls, Measure, Settings, Trust
 from .._rules.trust import is_rowwise, split_of
 from .buckets import Bucket, buckets_of, groups_in
-from .optimizer import Closure, SteppedOptimizer, Task, evaluate, stepper_of
+from .optimizer import Closure, Task, evaluate, stepper_of
 from .stepper import Outcome, Stepper
 from .table import Work
 
@@ -40,11 +40,6 @@ if TYPE_CHECKING:
 
 _FIRST_VALUES = {"step": 0, "mu_product": 1}  # of what a step on zeros changes in torch's state
 _NO_DECAY = float("0")  # an object of its own, so that an edit to 0 can be told from it
-
-
-def is_familiar(optimizer: Optimizer) -> bool:
-    """Whether it is torch's or ours, and so is known to call its closure before all else."""
-    return is_torchs(type(optimizer)) or isinstance(optimizer, SteppedOptimizer)
 
 
 class _Skip(Exception):
@@ -75,6 +70,26 @@ class _Changes:
         self._undoers.clear()
 
 
+class _Reading(NamedTuple):
+    """A group's options, as they were before the step turned its decay off."""
+
+    group: Group  # kept, so that no other can take its id
+    trust: Trust
+    for_gradients: Settings
+
+
+def _gradient_settings(group: Group, trust: Trust) -> Settings:
+    if trust.measure is not Measure.GRADIENT:
+        return Settings(lr=1.0, split=split_of(group, trust.adapts))
+    return Settings(
+        lr=learning_rate_of(group),
+        weight_decay=options.non_negative("weight_decay", group.get("weight_decay") or 0.0),
+        maximize=bool(group.get("maximize", False)),
+        trust=trust,
+        split=split_of(group),
+    )
+
+
 class DelegatedStep:
     """Making one raises what can be known to be wrong. A part has only some of the parameters."""
 
@@ -86,7 +101,7 @@ class DelegatedStep:
         self._snapshot: Snapshot | None = None
         self._handed: dict[Tensor, tuple[Tensor, int]] = {}  # each rescaled gradient, its version
         self._zeros: set[Tensor] = set()  # in a trial, the parameters whose gradient was all zeros
-        self._trusts: dict[int, tuple[Group, Trust]] = {}  # by the id of the group, which it keeps
+        self._readings: dict[int, _Reading] = {}  # by the id of the group
         self._is_trial = False
         self._evaluations = 0
         self._loss: Any = None
@@ -107,28 +122,22 @@ class DelegatedStep:
             )
         if is_torchs(type(self._optimizer)):
             refuse_compact(group)  # it would ignore the key
-        self._gradient_settings(group)
+        self._read(group)
 
-    def _trust_of(self, group: Group) -> Trust:
-        if id(group) not in self._trusts:
-            self._trusts[id(group)] = (group, self._member.trust_of(group))
-        return self._trusts[id(group)][1]
+    def _read(self, group: Group) -> _Reading:
+        if (reading := self._readings.get(id(group))) is None:
+            trust = self._member.trust_of(group)
+            reading = _Reading(group, trust, _gradient_settings(group, trust))
+            self._readings[id(group)] = reading
+        return reading
+
+    def _gradient_settings(self, group: Group) -> Settings:
+        return self._read(group).for_gradients
 
     def _call(self, closure: Closure) -> Any:
         loss = evaluate(closure)
-        self._trusts.clear()  # it may have edited the groups
+        self._readings.clear()  # it may have edited the groups
         return loss
-
-    def _gradient_settings(self, group: Group) -> Settings:
-        if (trust := self._trust_of(group)).measure is not Measure.GRADIENT:
-            return Settings(lr=1.0, split=split_of(group, trust.adapts))
-        return Settings(
-            lr=learning_rate_of(group),
-            weight_decay=options.non_negative("weight_decay", group.get("weight_decay") or 0.0),
-            maximize=bool(group.get("maximize", False)),
-            trust=trust,
-            split=split_of(group),
-        )
 
     def make_state(self) -> None:
         """The optimizer has to step for that, so its weights and its counts are put back."""
@@ -180,34 +189,44 @@ class DelegatedStep:
 
     def _step_in_buckets(self, buckets: list[Bucket]) -> None:
         member, (stepper, _, groups, controls, *_) = self._member, self._task
-        updates = member.weight_arena.divide(stepper, self._read_update_work(), buckets)
+        updates = member.weight_arena.share(stepper, self._read_update_work(), buckets)
         gradients = None
         if self._rescales_gradients():
-            gradients = member.gradient_arena.divide(stepper, self._gradient_work(), buckets)
+            gradients = member.gradient_arena.share(stepper, self._gradient_work(), buckets)
         is_watched = controls.observe or controls.track
         if controls.guarded or controls.may_skip or (is_watched and not gradients):
             controls = controls._replace(gradient_total=(total := self._survey(controls)))
             if controls.may_skip and not self._cannot_branch(total) and controls.skips(total):
                 return
-        read = self._gradient_settings
+        # A bucket pushes the interpreter out of the cache, so all that can be is done beforehand.
+        rescaling = stepper.open(gradients, controls) if gradients else None
+        limiting = stepper.open(updates, Controls(observe=controls.observe))
+        read, step = self._gradient_settings, step_without_hooks(self._optimizer)
         undecayed = [g | {"weight_decay": _NO_DECAY} if read(g).weight_decay else g for g in groups]
-        step = step_without_hooks(self._optimizer)
-        for number, bucket in enumerate(buckets):
-            self._snapshot = Snapshot(stepper, updates[number])
-            if gradients:
-                self._hand_over(gradients[number], stepper.step(gradients[number], controls))
-            self._for_step.set(self._optimizer, "param_groups", groups_in(bucket, undecayed))
-            step()
-            self._undo_changes()
-            self._snapshot.rescale(controls.observe)
-            self._snapshot = None  # the next bucket is about to overwrite its copies
+        parts = [groups_in(bucket, undecayed) for bucket in buckets]
+        copied = [_with_copies(updates, member.weight_arena.state, s) for s in updates.sections]
+        for number, (weights, copies) in enumerate(copied):
+            copy_each(copies, weights)
+            try:
+                if rescaling is not None:
+                    outcome = stepper.step_section(rescaling, number)
+                    self._hand_over(parts[number], member.gradient_arena.state, outcome)
+                self._for_step.set(self._optimizer, "param_groups", parts[number])
+                step()
+                self._undo_changes()
+                stepper.step_section(limiting, number)
+            except BaseException:
+                copy_each(weights, copies)
+                raise
 
     def _step_whole(self, closure: Closure | None) -> None:
         groups = self._task.groups
-        rescaled = [g for g in groups if self._trust_of(g).measure is Measure.GRADIENT]
+        # Only an unfamiliar optimizer may make gradients of its own.
+        suspect = [] if self._member.is_familiar else groups
+        rescaled = [g for g in suspect if self._read(g).trust.measure is Measure.GRADIENT]
         fallback = Snapshot.of_all(groups) if self._is_trial and rescaled else None
         self._step_optimizer(closure)
-        if rescaled and not is_familiar(self._optimizer):
+        if rescaled:
             self._refuse_own_gradients(rescaled, fallback)
         self._undo_changes()
         if self._snapshot is not None:
@@ -238,7 +257,7 @@ class DelegatedStep:
     def _step_optimizer(self, closure: Closure | None) -> None:
         optimizer, task = self._optimizer, self._task
         self._update_work = self._read_update_work()
-        if closure is None or not is_familiar(optimizer):
+        if closure is None or not self._member.is_familiar:
             self._take_snapshot()
         if self._is_part:
             self._for_step.set(optimizer, "param_groups", task.groups)
@@ -262,11 +281,10 @@ class DelegatedStep:
     def _read_update_work(self) -> Work:
         task = self._task
         unmeasured = Trust() if task.controls.observe else None
-        trusts = map(self._trust_of, task.groups)
-        measured = [trust if trust.measure is Measure.UPDATE else unmeasured for trust in trusts]
-        return update_work(
-            task.key, task.groups, measured, lambda g: self._gradient_settings(g).split
-        )._replace(check_params=task.check_params)
+        readings = list(map(self._read, task.groups))
+        trusts = [r.trust if r.trust.measure is Measure.UPDATE else unmeasured for r in readings]
+        splits = [reading.for_gradients.split for reading in readings]
+        return _update_work(task.key, task.groups, trusts, splits, task.check_params)
 
     def _take_snapshot(self) -> None:
         work, self._snapshot = self._update_work, None
@@ -314,10 +332,9 @@ class DelegatedStep:
     def _swap_gradients(self, is_first: bool) -> None:
         """Puts rescaled copies in the place of the gradients, if they would differ."""
         stepper, _, _, controls, *_ = self._task
-        controls = controls._replace(observe=controls.observe and is_first)
-        work, outcome = self._gradient_work(), None
+        controls, outcome = controls if is_first else controls._replace(observe=False), None
         if self._rescales_gradients():
-            outcome = stepper.step(work, controls)
+            outcome = stepper.step(self._gradient_work(), controls)
             total = _verdict_total(outcome, controls)
         elif controls.may_skip or controls.observe or controls.track:
             total = self._survey(controls)
@@ -328,7 +345,7 @@ class DelegatedStep:
             if is_first:
                 raise _Skip
         elif outcome is not None:
-            self._hand_over(work, outcome)
+            self._hand_over(self._task.groups, outcome.table.buffers, outcome)
 
     def _gradient_work(self) -> Work:
         task, read = self._task, self._gradient_settings
@@ -340,7 +357,7 @@ class DelegatedStep:
             if any(getattr(p.grad, "dtype", None) is torch.float16 for p in params_of(groups)):
                 warnings.warn(_FLOAT16_WARNING, stacklevel=2)
             return True
-        measures = (self._trust_of(group).measure for group in groups)
+        measures = (self._read(group).trust.measure for group in groups)
         return controls.max_grad_norm is not None or Measure.GRADIENT in measures
 
     def _survey(self, controls: Controls) -> Tensor:
@@ -349,13 +366,12 @@ class DelegatedStep:
         survey = stepper.survey(work._replace(rule=SURVEY, read_only=True), controls)
         return _verdict_total(stepper.record(survey), controls)
 
-    def _hand_over(self, work: Work, outcome: Outcome) -> None:
-        copies = outcome.table.buffers if work.state is None else work.state
+    def _hand_over(self, groups: list[Group], copies: State, outcome: Outcome) -> None:
         total, controls = _verdict_total(outcome, outcome.controls), outcome.controls
         skipped = (
             controls.skips(total) if controls.may_skip and self._cannot_branch(total) else None
         )
-        for param in params_of(work.groups):
+        for param in params_of(groups):
             if param.grad is None:
                 continue
             copy = copies[param]["copy"]
@@ -382,19 +398,20 @@ def _versions(work: Work) -> list[tuple[int, int]]:
     return [(id(weight), weight._version) for weight in work.gradients or () if weight is not None]
 
 
-def update_work(
+def _update_work(
     key: Hashable,
     groups: Sequence[Group],
     trusts: Sequence[Trust | None],
-    split_of: Callable[[Group], int | str] = lambda _: 1,
+    splits: Sequence[int | str],
+    check_params: Callable[[], None] | None = None,
 ) -> Work:
     """Work on the trainable weights of the groups that have a `Trust`, with the present options.
 
     A table passes over a parameter with no gradient, so each weight is passed as its own gradient.
     """
     frozen, weights = [], list[Tensor | None]()
-    for group, trust in zip(groups, trusts, strict=True):
-        settings = Settings(learning_rate_of(group), trust=trust or Trust(), split=split_of(group))
+    for group, trust, split in zip(groups, trusts, splits, strict=True):
+        settings = Settings(learning_rate_of(group), trust=trust or Trust(), split=split)
         naming = {key: group[key] for key in ("param_names", PLACE_KEY) if key in group}
         frozen.append({"params": [*group["params"]], "settings": settings, **naming})
         # A closure may yet give any trainable parameter a gradient.
@@ -404,7 +421,7 @@ def update_work(
         ]
     read_only = not any(trust and trust.ratio_pass for trust in trusts)
     read = itemgetter("settings")
-    return Work(key, RESCALE_UPDATE, frozen, read, gradients=weights, read_only=read_only)
+    return Work(key, RESCALE_UPDATE, frozen, read, None, check_params, weights, read_only)
 
 
 class Snapshot:
@@ -412,16 +429,14 @@ class Snapshot:
 
     def __init__(self, stepper: Stepper, work: Work) -> None:
         self._stepper, self.work = stepper, work
-        copies = stepper.prepare(work).buffers if work.state is None else work.state
-        pairs = zip(params_of(work.groups), work.gradients or (), strict=True)
-        self._weights = [param for param, weight in pairs if weight is not None]
-        self._copies = [copies[param]["copy"] for param in self._weights]
+        self._weights, self._copies = _with_copies(work, stepper.prepare(work).buffers, slice(None))
         copy_each(self._copies, self._weights)
 
     @classmethod
-    def of_all(cls, groups: list[Group]) -> Snapshot:
+    def of_all(cls, groups: list[Group], shards: Shards | None = None) -> Snapshot:
         """With a stepper of its own, so that the copy is freed with it."""
-        return cls(Stepper(), update_work(None, groups, [Trust()] * len(groups)))
+        work = _update_work(None, groups, [Trust()] * len(groups), [1] * len(groups))
+        return cls(Stepper(shards=shards), work)
 
     def restore(self) -> None:
         copy_each(self._weights, self._copies)
@@ -431,6 +446,12 @@ class Snapshot:
         return self._stepper.step(self.work, Controls(observe=observe))
 
 
+def _with_copies(work: Work, state: State, section: slice) -> tuple[list[Tensor], list[Tensor]]:
+    """The weights that are measured in a section of an `_update_work`, and the room for each."""
+    weights = [weight for weight in (work.gradients or [])[section] if weight is not None]
+    return weights, [state[weight]["copy"] for weight in weights]
+
+
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     # Up to torch 2.10, one call on CUDA takes every pair to have the dtypes of the first.
     kinds: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
@@ -438,6 +459,6 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
         kind = kinds.setdefault((target.dtype, source.dtype), ([], []))
         kind[0].append(target)
         kind[1].append(source)
-    with torch.no_grad():
+    with torch.set_grad_enabled(False):
         for kind in kinds.values():
             torch._foreach_copy_(*kind)

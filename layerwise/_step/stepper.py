@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from .._layers.pieces import Shards
 from .._options import Group, StepOptions
 from .._rules.rule import Rule
 from .._rules.settings import FLOAT32_MAX, Controls, Pass, Sum, moved
-from .table import LayerTable, Work
+from .table import LayerTable, Section, Work
 
 ALL_PASSES = tuple(Pass)
 _EVERY_KEY = object()
@@ -29,6 +29,7 @@ class Outcome(NamedTuple):
     """What one run found, on the device. It is valid until its table's next step."""
 
     table: LayerTable
+    section: int
     executors: list[Executor]
     addresses: NDArray[np.uint64]
     controls: Controls
@@ -40,6 +41,11 @@ class Outcome(NamedTuple):
     def has_gradient(self, executor: Executor) -> NDArray[np.bool_]:
         """For each of its slots."""
         return np.not_equal(self.addresses[executor.indices], NO_GRADIENT)
+
+
+class OpenWork(NamedTuple):
+    table: LayerTable
+    inputs: Inputs
 
 
 class Watcher(Protocol):
@@ -116,7 +122,20 @@ class Stepper:
     def step(self, work: Work, controls: Controls) -> Outcome:
         """Takes the work through all the passes, as a part of the step that has begun."""
         table, process_group = self._table_for(work), self.options.process_group
-        return self.record(self._run(table, work, controls, ALL_PASSES, process_group))
+        with torch.set_grad_enabled(False):
+            outcome = _run(table, 0, ALL_PASSES, table.open(work, controls), process_group)
+        return self.record(outcome)
+
+    def open(self, work: Work, controls: Controls) -> OpenWork:
+        """Checks the whole work, so that its sections can then step in turns."""
+        table = self._table_for(work)
+        with torch.set_grad_enabled(False):
+            return OpenWork(table, table.open(work, controls))
+
+    def step_section(self, work: OpenWork, number: int) -> Outcome:
+        with torch.set_grad_enabled(False):
+            outcome = _run(work.table, number, ALL_PASSES, work.inputs, self.options.process_group)
+        return self.record(outcome)
 
     def survey(self, work: Work, controls: Controls, *, across_ranks: bool = True) -> Outcome:
         """Takes the norms of all the gradients, and writes nothing."""
@@ -125,9 +144,9 @@ class Stepper:
         # A survey meets tensors that the step itself does not, and that no kernel may take.
         backend = "torch" if self.options.backend == "torch" else "auto"
         process_group = self.options.process_group if across_ranks else None
-        return self._run(
-            self._table_for(work, backend), work, controls, (Pass.SURVEY,), process_group
-        )
+        table = self._table_for(work, backend)
+        with torch.set_grad_enabled(False):
+            return _run(table, 0, (Pass.SURVEY,), table.open(work, controls), process_group)
 
     def record(self, outcome: Outcome) -> Outcome:
         self.outcomes.append(outcome)
@@ -138,7 +157,7 @@ class Stepper:
     def prepare(self, work: Work) -> LayerTable:
         """Creates the state, and raises now whatever a step would raise."""
         table = self._table_for(work)
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             table.refresh(work, Controls())
         return table
 
@@ -155,38 +174,43 @@ class Stepper:
         if key is _EVERY_KEY:
             self.outcomes = []
 
-    def _run(
-        self, table: LayerTable, work: Work, controls: Controls, passes: Phase, process_group: Any
-    ) -> Outcome:
-        with torch.set_grad_enabled(False):
-            inputs, stepped = table.refresh(work, controls)
-            if work.rule.writes_weights:  # the kernels write behind autograd's back
-                table.bump_versions(stepped)
-            total = _run_in_phases(table, passes, inputs, process_group)
-        return Outcome(table, table.executors, inputs.addresses, controls, total)
 
-
-def _run_in_phases(
-    table: LayerTable, passes: Phase, inputs: Inputs, process_group: "dist.ProcessGroup | None"
-) -> Tensor:
-    """Runs the passes, and stops between them wherever sums must cross devices or ranks.
-
-    Returns the squared norm of all gradients, if the step is guarded.
-    """
-    controls, executors = inputs.controls, table.executors
-    guarded, total = controls.guarded, controls.gradient_total
+def _run(
+    table: LayerTable,
+    number: int,
+    passes: Phase,
+    inputs: Inputs,
+    process_group: "dist.ProcessGroup | None",
+) -> Outcome:
+    """Takes one section through the passes: in a single launch, unless sums must travel."""
+    section, controls = table.sections[number], inputs.controls
+    executors, guarded = section.executors, controls.guarded
     process_group = process_group if guarded else None
     if table.is_flattened and guarded and process_group is None:
         raise ValueError(
             "under FullyShardedDataParallel the clip and the skip would see only this rank's "
             "gradients: call layerwise.find_shards(optimizer, model) once the model is wrapped"
         )
-    if len(executors) == 1 and not table.axes and process_group is None and total is None:
+    is_alone = len(executors) == 1 and not section.axes and process_group is None
+    if is_alone and controls.gradient_total is None:
         executors[0].run(passes, inputs, executors[0].prepare(inputs, (passes,)))
-        return executors[0].gradient_total
+        total = executors[0].gradient_total
+    else:
+        total = _run_in_phases(section, passes, inputs, process_group)
+    return Outcome(table, number, executors, inputs.addresses, controls, total)
 
+
+def _run_in_phases(
+    section: Section, passes: Phase, inputs: Inputs, process_group: "dist.ProcessGroup | None"
+) -> Tensor:
+    """Stops between the passes wherever sums must cross devices or ranks.
+
+    Returns the squared norm of all gradients, if the step is guarded.
+    """
+    controls, executors = inputs.controls, section.executors
+    guarded, total = controls.guarded, controls.gradient_total
     survey, rest = (passes[:1], passes[1:]) if guarded else ((), passes)
-    sharded = [inputs.settings[group] for group in table.sharded_groups]
+    sharded = [inputs.settings[group] for group in section.sharded_groups]
     exchanged = [p for p in rest[:-1] if any(s.takes_part(p, False) for s in sharded)]
     norms, last = (rest[:-1], rest[-1:]) if exchanged else ((), rest)
     phases = [phase for phase in (survey, norms, last) if phase]
@@ -200,7 +224,7 @@ def _run_in_phases(
 
     if survey:
         run(survey)
-        total = _total_of(table, inputs, process_group)
+        total = _total_of(section, inputs, process_group)
     if total is None:
         total = torch.zeros((), device="cpu")
     else:
@@ -208,33 +232,33 @@ def _run_in_phases(
             executor.gradient_total.copy_(moved(total, executor.device, executor.sums.dtype))
     if norms:
         run(norms)
-        _add_up_shards(table, inputs, slice(exchanged[0], exchanged[-1] + 1))
+        _add_up_shards(section, inputs, slice(exchanged[0], exchanged[-1] + 1))
     if last:
         run(last)
         if Pass.APPLY in last and any(map(controls.keeps_applied_sums, sharded)):
-            _add_up_shards(table, inputs, slice(Pass.APPLY, None))
+            _add_up_shards(section, inputs, slice(Pass.APPLY, None))
     return total
 
 
-def _add_up_shards(table: LayerTable, inputs: Inputs, passes: slice) -> Tensor:
+def _add_up_shards(section: Section, inputs: Inputs, passes: slice) -> Tensor:
     """Returns the squared norm of all gradients, by the first of the passes."""
-    device = table.axes[0].rows.device
+    device = section.axes[0].rows.device
     nothing = torch.zeros(len(Pass), 0, len(Sum), dtype=torch.float64, device=device)
-    parts = [nothing, *(executor.sums for executor in table.executors)]
+    parts = [nothing, *(executor.sums for executor in section.executors)]
     sums = torch.cat([moved(part[passes], device) for part in parts], dim=1)
-    alarm = exchange.add_up_shards(table.axes, sums, inputs.addresses != NO_GRADIENT)
+    alarm = exchange.add_up_shards(section.axes, sums, inputs.addresses != NO_GRADIENT)
     for part, piece in zip(parts, sums.split([p.shape[1] for p in parts], dim=1), strict=True):
         part[passes] = moved(piece, part.device)
     return sums[0, :, Sum.GRADIENT].sum() + alarm
 
 
 def _total_of(
-    table: LayerTable, inputs: Inputs, process_group: "dist.ProcessGroup | None"
+    section: Section, inputs: Inputs, process_group: "dist.ProcessGroup | None"
 ) -> Tensor:
     """The squared norm of the gradients on all devices and ranks."""
-    totals = [executor.gradient_total for executor in table.executors]
-    if table.axes:
-        total = _add_up_shards(table, inputs, slice(Pass.SURVEY, Pass.SURVEY + 1))
+    totals = [executor.gradient_total for executor in section.executors]
+    if section.axes:
+        total = _add_up_shards(section, inputs, slice(Pass.SURVEY, Pass.SURVEY + 1))
     elif totals:
         total = torch.stack([moved(t, totals[0].device, totals[0].dtype) for t in totals]).sum()
     else:  # a rank with no gradients still takes part

@@ -5,7 +5,7 @@ slot. After that, a step only marks the missing gradients and repairs the slots 
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -39,6 +39,7 @@ class Work(NamedTuple):
     check_params: Callable[[], None] | None = None  # called when the groups' members change
     gradients: list[Tensor | None] | None = None  # in place of `.grad`
     read_only: bool = False  # no weight changes, so they may share memory
+    sections: Sequence[slice] = ()  # of the parameters, if they step in turns; fixed for a key
 
 
 def survey_of(
@@ -63,6 +64,14 @@ class Entry(NamedTuple):
         return is_alike and (seed is None or seed == seed_of(param, position))
 
 
+class Section(NamedTuple):
+    """Consecutive parameters that go through the passes together. Most tables have only one."""
+
+    executors: list[Executor]
+    axes: list[exchange.Axis]
+    sharded_groups: set[int]  # the numbers of those that are on any axis
+
+
 def _first_position(group: Group) -> int:
     """Where its first parameter is in the user's group, of which it may be only a part."""
     return int(group.get(PLACE_KEY, (0, 0))[1])
@@ -76,9 +85,7 @@ class LayerTable:
         self.groups = GroupCache(rule)
         self.params: list[Tensor] = []
         self.buffers: State = {}  # stands in for the optimizer's state, if the work has none
-        self.executors: list[Executor] = []
-        self.axes: list[exchange.Axis] = []
-        self.sharded_groups: set[int] = set()  # the numbers of those that are on any axis
+        self.sections: list[Section] = []
         self.is_sharded = self.is_flattened = False
         self._keys = rule.state_keys
         self.group_numbers: list[int] = []
@@ -119,15 +126,18 @@ class LayerTable:
         packed = (groups.settings, groups.packed, groups.tensor_settings)
         return Inputs(*packed, gradients, self._addresses, controls), stepped
 
-    def bump_versions(self, stepped: list[Tensor]) -> None:
-        """Tells autograd that these tensors are about to be written."""
-        if self.is_sharded:
-            stepped = stepped + dtensor.locals_of(stepped)
-        torch.autograd.graph.increment_version(stepped)
+    def open(self, work: Work, controls: Controls) -> Inputs:
+        """Refreshes, and tells autograd that the kernels are about to write behind its back."""
+        inputs, stepped = self.refresh(work, controls)
+        if self.rule.writes_weights:
+            shards = dtensor.locals_of(stepped) if self.is_sharded else []
+            torch.autograd.graph.increment_version(stepped + shards if shards else stepped)
+        return inputs
 
     def retire(self) -> None:
         """Hands over the executors that a CUDA graph will go on using."""
-        self._captured += [executor for executor in self.executors if executor.captured]
+        for section in self.sections:
+            self._captured += [executor for executor in section.executors if executor.captured]
 
     def _lay_out(self, work: Work) -> None:
         """Keeps the slots of the parameters that are still in a group that is laid out alike."""
@@ -202,9 +212,10 @@ class LayerTable:
                 pieces = self._shards.pieces_of(param, self.groups.settings[number].split)
                 place = Place(number, position, pieces, positions)
                 state = sources.state.get(param) or borrowed_state(param, sources.state)
-                entries[index], adopted[index] = self._admit(param, place, gradient, state, claimed)
-        executors = self._executors_for(entries)
-        axes = self._axes_for(work, executors) if self.is_sharded or self._shards.described else []
+                taken = set() if work.sections else claimed  # sections take turns in one memory
+                entries[index], adopted[index] = self._admit(param, place, gradient, state, taken)
+        spans = work.sections or [slice(None)]
+        sections = [self._section_of(work, entries, range(len(entries))[each]) for each in spans]
 
         # Nothing can fail from here on. If an interrupt comes, the next step repairs these again.
         self._is_built = False
@@ -216,8 +227,7 @@ class LayerTable:
                 for key in [key for key, value in buffers.items() if value is None]:
                     del state[key]
         self.retire()
-        self.sharded_groups = {self.group_numbers[i] for axis in axes for i in axis.params}
-        self._entries, self.executors, self.axes, self._is_built = entries, executors, axes, True
+        self._entries, self.sections, self._is_built = entries, sections, True
         for entry in filter(None, entries):
             entry.slot.let_go(self._losses.append)
         for index, gradient in admitted.items():
@@ -237,25 +247,27 @@ class LayerTable:
         home = (backend, weight.device, settings.rowwise)
         return Entry(slot, home, self.groups.slot_options[place.group], own), buffers
 
-    def _axes_for(self, work: Work, executors: list[Executor]) -> list[exchange.Axis]:
+    def _section_of(self, work: Work, entries: list[Entry | None], span: range) -> Section:
+        homes: dict[tuple[Backend, torch.device, bool], dict[int, Slot]] = {}
+        for index in span:
+            if (entry := entries[index]) is not None:
+                homes.setdefault(entry.home, {})[index] = entry.slot
+        executors = [
+            (backend.rowwise if rowwise else backend.dense)(self.rule, [*slots.values()], [*slots])
+            for (backend, _, rowwise), slots in homes.items()
+        ]
+        may_be_sharded = self.is_sharded or self._shards.described
+        axes = self._axes_for(work, executors, span) if may_be_sharded else []
+        return Section(executors, axes, {self.group_numbers[i] for a in axes for i in a.params})
+
+    def _axes_for(self, work: Work, executors: list[Executor], span: range) -> list[exchange.Axis]:
         pieces = {}
-        for index, (param, number) in enumerate(zip(self.params, self.group_numbers, strict=True)):
+        for index in span:
+            param, settings = self.params[index], self.groups.settings[self.group_numbers[index]]
             if self._shards.sharding_groups(param):
                 with naming(work.groups, param):
-                    pieces[index] = self._shards.pieces_of(
-                        param, self.groups.settings[number].split
-                    )
+                    pieces[index] = self._shards.pieces_of(param, settings.split)
         indices = (index for executor in executors for index in executor.indices.tolist())
         counts = (count for executor in executors for count in executor.layer_counts.tolist())
         first_rows = dict(zip(indices, accumulate(counts, initial=0), strict=False))
         return exchange.axes_of(self.params, pieces, first_rows)
-
-    def _executors_for(self, entries: list[Entry | None]) -> list[Executor]:
-        homes: dict[tuple[Backend, torch.device, bool], dict[int, Slot]] = {}
-        for index, entry in enumerate(entries):
-            if entry is not None:
-                homes.setdefault(entry.home, {})[index] = entry.slot
-        return [
-            (backend.rowwise if rowwise else backend.dense)(self.rule, [*slots.values()], [*slots])
-            for (backend, _, rowwise), slots in homes.items()
-        ]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _options as options
-from .._interop import is_schedule_free, mark_stepped, with_hooks_of
+from .._interop import is_schedule_free, is_torchs, mark_stepped, with_hooks_of
 from .._options import Group, Limit, StepOptions
 from .._rules import history
 from .._rules.algorithms import ADAM, SGD, adam_settings, sgd_settings
@@ -23,7 +23,7 @@ from .._rules.settings import Decay, Measure, Settings, Trust, moved
 from .._rules.trust import WEIGHT_FLOOR, floors_of, is_adapted, is_rowwise, split_of
 from . import checks
 from .buckets import Arena
-from .delegate import DelegatedStep, is_familiar
+from .delegate import DelegatedStep
 from .optimizer import Closure, Member, Reader, Step, SteppedOptimizer, Task
 from .stepper import Stepper
 
@@ -34,7 +34,7 @@ def _torch_adam_settings(group: Group) -> Settings:
 
 
 def _count_step(groups: list[Group], skipped: Tensor | None) -> None:
-    counters = list(map(history.step_counter, groups))
+    counters = list(map(history.steps_of, groups))
     if skipped is not None:
         for counter in counters:
             counter += moved(~skipped, counter.device)
@@ -53,6 +53,7 @@ def _with_gradients(task: Task, groups: list[Group]) -> list[Group]:
     return [group for n, group in numbered if id(group) in chosen and has_stepped(n, group)]
 
 
+_LIMITS = get_args(Limit)
 # Exact classes only: a subclass may do anything in its step.
 _TORCH_RULES: dict[type, tuple[Rule, Reader]] = {
     torch.optim.SGD: (SGD, sgd_settings),
@@ -77,7 +78,9 @@ class Wrapped(Member):
             () if follows_apex else ("update",) if is_sgd else ("update", "auto")
         )
         self._zero_grad_arguments = inspect.signature(optimizer.zero_grad).parameters
-        self._needs_trial = not is_familiar(optimizer)
+        # torch's and ours are known to call their closure before all else.
+        self.is_familiar = is_torchs(type(optimizer)) or isinstance(optimizer, SteppedOptimizer)
+        self._needs_trial = not self.is_familiar
         self._handed_back: object = None  # the state that the optimizer last stepped itself on
         self.weight_arena, self.gradient_arena = Arena(), Arena()
 
@@ -87,13 +90,18 @@ class Wrapped(Member):
 
     def _scheduled(self, groups: list[Group]) -> list[Group]:
         """Those that are under the scheduled limit."""
-        measured = [group for group in groups if group["larc_measure"] in self._update_measures]
-        return [each for each in measured if each.get("limit") == "scheduled" and each["larc_clip"]]
+        return [
+            group
+            for group in groups
+            if group["larc_measure"] in self._update_measures
+            and group.get("limit") == "scheduled"
+            and group["larc_clip"]
+        ]
 
     def trust_of(self, group: Group, *, has_own_count: bool = False) -> Trust:
         """Reads LARC's options."""
         name, caps_rate = self._measure_of(group), options.flag("clip", group["larc_clip"])
-        options.choice("limit", group.get("limit", "published"), get_args(Limit))
+        options.choice("limit", group.get("limit", "published"), _LIMITS)
         limits = caps_rate and name == "update"
         measure = Measure[name.upper()] if is_adapted(group, limits=limits) else Measure.NONE
         is_scheduled = measure is Measure.UPDATE and bool(self._scheduled([group]))
@@ -119,14 +127,14 @@ class Wrapped(Member):
 
     def refuse_unread(self, group: Group, step_options: StepOptions) -> None:
         """Another library's optimizer may read any key, but `LARC`'s best-known one."""
-        if not is_familiar(self.optimizer):
+        if not self.is_familiar:
             group = {
                 key: value for key, value in group.items() if key.endswith("trust_coefficient")
             }
         options.refuse_unread(group, self.optimizer.defaults, step_options)
 
     def drop_unread(self) -> None:
-        for group in self.optimizer.param_groups if is_familiar(self.optimizer) else ():
+        for group in self.optimizer.param_groups if self.is_familiar else ():
             options.drop_unread(group, self.optimizer.defaults)
 
     def check_group(self, group: Group, step_options: StepOptions) -> None:
@@ -187,7 +195,7 @@ class Wrapped(Member):
     def step(self, task: Task, closure: Closure | None = None) -> Any:
         if not self._choose_fused(task):
             return self._delegate(task, closure)
-        counted = self._start_counts(task.groups, is_fused=True)
+        counted = self._counted(task.groups, is_fused=True)
         cache = task.stepper.step(self.work(task), task.controls).table.groups
         if cache.is_edited:  # a rate at its peak steps alike before and after it is noted
             self._note_rates(task.groups)
@@ -198,7 +206,7 @@ class Wrapped(Member):
 
     def _delegate(self, task: Task, closure: Closure | None) -> Any:
         self._note_rates(task.groups)
-        counted = self._start_counts(task.groups, is_fused=False)
+        counted = self._counted(task.groups, is_fused=False)
         used = _with_gradients(task, counted)  # first, since the step may clear them
         loss = DelegatedStep(self, task).run(closure, is_trial=self._needs_trial)
         self._needs_trial = False
@@ -212,15 +220,13 @@ class Wrapped(Member):
         for group in self._scheduled(history.may_pass_their_peak(groups)):
             history.note_rate(group)
 
-    def _start_counts(self, groups: list[Group], *, is_fused: bool) -> list[Group]:
-        counted = self._counted(groups, is_fused=is_fused)
-        for group in counted:
-            history.step_counter(group)
-        return counted
-
     def _counted(self, groups: list[Group], *, is_fused: bool) -> list[Group]:
-        """Those whose limit needs a count of steps. SGD's kernel keeps one only with momentum."""
-        return [] if is_fused and self.rule is not SGD else self._scheduled(groups)
+        """Those whose limit needs a count of steps that no kernel keeps. Each is given one."""
+        if is_fused and self.rule is not SGD:  # SGD's needs momentum
+            return []
+        for group in (counted := self._scheduled(groups)):
+            history.start_count(group)
+        return counted
 
     def make_state(self, task: Task) -> None:
         if self._choose_fused(task):
@@ -230,7 +236,7 @@ class Wrapped(Member):
 
     def open_step(self, groups: list[Group]) -> None:
         self._note_rates(groups)
-        self._start_counts(groups, is_fused=self._can_fuse(groups))
+        self._counted(groups, is_fused=self._can_fuse(groups))
 
     def close_step(self, groups: list[Group], skipped: Tensor | None) -> None:
         counted = [g for g in groups if self._counted([g], is_fused=self._can_fuse([g]))]
@@ -238,7 +244,7 @@ class Wrapped(Member):
 
     def check_steps_apart(self) -> None:
         cls = type(self.optimizer)
-        if not is_familiar(self.optimizer) or cls is torch.optim.LBFGS:
+        if not self.is_familiar or cls is torch.optim.LBFGS:
             raise ValueError(
                 f"{cls.__name__} may keep counters or norms across parameters, so it cannot step "
                 "them one at a time: wrap an optimizer from torch.optim (but LBFGS) or layerwise"
