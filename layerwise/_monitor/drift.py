@@ -11,6 +11,7 @@ from .._layers.dtensor import local
 from .._layers.exchange import reduced
 from .._layers.params import has_values
 from .._layers.pieces import ModelTensor
+from .._rules.precision import working_dtype
 from .._rules.settings import moved
 
 SAMPLE_SIZE = 4096  # elements of a tensor, over all its shards
@@ -32,44 +33,50 @@ class Drift:
         self._starts: dict[int, Start] = {}
         self._follow(tensors)
 
-    def squares(self, tensors: Iterable[ModelTensor]) -> dict[int, Tensor]:
-        """‖w − w₀‖² and ‖w₀‖² of the samples, by the key of each trainable tensor."""
-        self._follow(tensors)
-        squares: dict[int, Tensor] = {}
-        shards: dict[str, tuple[Any, list[int]]] = {}  # by the name of the process group
-        for key, (tensor, _, first) in self._starts.items():
-            if tensor.param.requires_grad or tensor.param.grad is not None:
-                now = self._sample(tensor)
-                first = moved(first, now.device, now.dtype)
-                squares[key] = torch.stack([now - first, first]).abs().square().sum(dim=1)
-                for group in tensor.process_groups:
-                    shards.setdefault(group.group_name, (group, []))[1].append(key)
-        for group, keys in shards.values():
-            sums = torch.stack([moved(squares[key], squares[keys[0]].device) for key in keys])
-            squares.update(zip(keys, reduced(sums, group), strict=True))
-        return squares
+    def squares(self, tensors: Iterable[ModelTensor]) -> tuple[list[int], list[Tensor]]:
+        """The keys of the trainable tensors, and rows with ‖w − w₀‖² and ‖w₀‖² of their samples."""
+        alike: dict[tuple[Any, ...], list[tuple[int, Tensor, Tensor]]] = {}
+        for tensor, now, first in self._follow(tensors):
+            kind = (now.device, now.dtype, tensor.process_groups)
+            alike.setdefault(kind, []).append((tensor.key, now, first))
+        keys, blocks = list[int](), []
+        for (*_, process_groups), samples in alike.items():
+            own_keys, nows, firsts = zip(*samples, strict=True)
+            norms = torch._foreach_norm([*torch._foreach_sub(nows, firsts), *firsts])
+            squares = torch.stack(norms).square()
+            for group in process_groups:
+                squares = reduced(squares, group)
+            keys += own_keys
+            blocks.append(squares.view(2, -1).T)
+        return keys, blocks
 
-    def _follow(self, tensors: Iterable[ModelTensor]) -> None:
-        """A tensor that is new, or has a new shape, starts now."""
-        known, self._starts = self._starts, {}
+    def _follow(self, tensors: Iterable[ModelTensor]) -> list[tuple[ModelTensor, Tensor, Tensor]]:
+        """Each trainable tensor, its sample and its first. A new or reshaped one starts now."""
+        known, self._starts, samples = self._starts, {}, []
         for tensor in filter(_is_plain, tensors):
-            start = known.get(tensor.key)
-            if start is None or start.shape != tensor.values.shape:
-                start = Start(tensor, tensor.values.shape, self._sample(tensor))
-            self._starts[tensor.key] = start
+            values, start = tensor.values, known.get(tensor.key)
+            if start is None or start.shape != values.shape:
+                start = Start(tensor, values.shape, self._sample(values, tensor.shape))
+            self._starts[tensor.key], first = start, start.values
+            if tensor.param.requires_grad or tensor.param.grad is not None:
+                now = self._sample(values, tensor.shape)
+                if (first.device, first.dtype) != (now.device, now.dtype):
+                    first = moved(first, now.device, now.dtype)
+                samples.append((tensor, now, first))
+        return samples
 
-    def _sample(self, tensor: ModelTensor) -> Tensor:
-        shard = tensor.values
+    def _sample(self, shard: Tensor, whole_shape: tuple[int, ...]) -> Tensor:
         size = shard.numel()
-        count = min(size, SAMPLE_SIZE * size // max(math.prod(tensor.shape), 1))
+        count = min(size, SAMPLE_SIZE * size // max(math.prod(whole_shape), 1))
         if (places := self._places.get((size, count, shard.device))) is None:
             # Such a stride spreads them evenly, and never falls in step with the rows.
             stride = max(round(GOLDEN_SECTION * size), 1)
             while math.gcd(stride, size) > 1:
                 stride += 1
             places = torch.arange(count, device=shard.device) * stride % max(size, 1)
-            self._places[size, count, shard.device] = places
-        return shard.take(places).to(torch.promote_types(shard.dtype, torch.float32))
+            places = self._places[size, count, shard.device] = places.sort().values
+        sample = shard.take(places)
+        return sample.to(working_dtype(sample.dtype))
 
 
 def row_variances(tensors: Iterable[ModelTensor]) -> list[Tensor]:

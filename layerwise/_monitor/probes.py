@@ -106,10 +106,9 @@ class Probe:
         has_any = any(outcome.has_gradient(executor).any() for executor in outcome.executors)
         return outcome.gradient_total.clone() if has_any else None
 
-    def idle_weights(self, stepped: set[int]) -> list[Copy]:
-        """The norms of the weights that had no gradient, and so were not read by the step."""
+    def idle_weights(self, read: set[int]) -> list[Copy]:
+        """The norms of the weights that had no gradient. `read` has the ids of the others."""
         groups = self.groups
-        read = {id(tensor.param) for tensor in self.tensors() if tensor.key in stepped}
         idle = [
             None if id(param) in read or not has_values(param) or param.is_meta else param
             for param in params_of(groups)

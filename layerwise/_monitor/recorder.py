@@ -118,14 +118,14 @@ class Recorder:
             self._next_sample = self._multiple_after(self.step)
             self._send_sample(stepped)
         elif len(self._copies) >= MAX_COPIES or self._copy_bytes >= MAX_COPY_BYTES:
-            self._send()
+            self._send(self._tensors)
         self._micro_batch, self._extras = None, {}
         # Ranks that each hold some of the layers must all meet at the same step.
         self.reporter.drain(wait=is_sampled and self._process_group is not None)
 
     def flush(self) -> None:
-        if not self._stepped:  # the copies of one step must stay together
-            self._send()
+        if self._copies and not self._stepped:  # the copies of one step must stay together
+            self._send(self._tensors)
         self.reporter.drain(wait=True)
         self.reporter.outlet.flush()
 
@@ -180,21 +180,25 @@ class Recorder:
         return step if self._process_group is None else max(gathered(step, self._process_group))
 
     def _send_sample(self, stepped: dict[Probe, list[Copy]]) -> None:
+        tensors = self._tensors
+        copies = (copy for each in stepped.values() for copy in each)
+        keys = {key for copy in copies for key in copy.stepped_ids()}
+        read = {id(tensor.param) for tensor in tensors if tensor.key in keys}
         for probe in self._probes:
-            ids = {key for copy in stepped.get(probe, ()) for key in copy.stepped_ids()}
-            self._copies += [(self.step, copy) for copy in probe.idle_weights(ids)]
-        names = self._namer.names(tensors := self._tensors)
-        drifts = self._drift.squares(tensors)
-        extras = {"loss": self._losses, "drift": [*drifts.values()], "rows": self._row_variances}
+            self._copies += [(self.step, copy) for copy in probe.idle_weights(read)]
+        names, (drifting, drifts) = self._namer.names(tensors), self._drift.squares(tensors)
+        extras = {"loss": self._losses, "drift": drifts, "rows": self._row_variances}
         self._losses, self._row_variances = [], []
         micro_batch = self._micro_batch if len(stepped) == len(self._probes) else None
         optimizers = [probe.description() for probe in self._probes]
-        sample = Sample(self.step, [names[key] for key in drifts], micro_batch, optimizers)
-        self._send(sample, self._extras | extras)
+        sample = Sample(self.step, [names[key] for key in drifting], micro_batch, optimizers)
+        self._send(tensors, sample, self._extras | extras)
 
-    def _send(self, sample: Sample | None = None, extras: Extras | None = None) -> None:
+    def _send(
+        self, tensors: list[ModelTensor], sample: Sample | None = None, extras: Extras | None = None
+    ) -> None:
         if self._copies:
-            record = Record(self._copies, self._namer.names(self._tensors), extras or {})
+            record = Record(self._copies, self._namer.names(tensors), extras or {})
             self.reporter.pending.append((record, sample))
             self._copies, self._copy_bytes = [], 0
 
