@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import fcntl
 import io
 import json
@@ -191,7 +192,7 @@ def check_folder_is_free(folder: Path, resume: bool) -> None:
         if not resume:
             raise SystemExit(f"error: {checkpoint} exists. Add --resume, or choose another --out")
     # A run that was killed just before its first save has logged one epoch.
-    elif metrics.exists() and metrics.read_bytes().count(b"\n") > (1 if resume else 0):
+    elif metrics.exists() and len(metrics.read_bytes().splitlines()) > (1 if resume else 0):
         raise SystemExit(
             f"error: {metrics} is from an earlier run, whose checkpoint.pt is gone. Put that "
             "back, delete the log, or choose another --out"
@@ -228,16 +229,25 @@ class Logs:
             self.file.close()
 
 
+def logged_steps(file: BinaryIO) -> Iterator[tuple[int, int]]:
+    """The step of each line, and where the line ends. A power cut can leave any line unreadable."""
+    file.seek(0)
+    end = 0
+    for line in (line for part in file for line in part.splitlines(keepends=True)):
+        if not end and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise OSError("it has been saved as UTF-16. Save it as UTF-8")
+        end += len(line)
+        with suppress(ValueError, LookupError, TypeError):
+            yield int(json.loads(line)["step"]), end
+
+
 def rewind_log(file: BinaryIO, step: int) -> None:
     """Drops what a killed run logged after its last checkpoint."""
-    file.seek(0)
-    offset = end = 0
-    for line in file:
-        offset += len(line)
-        with suppress(ValueError, LookupError, TypeError):  # a power cut can leave any line
-            if line.endswith(b"\n") and json.loads(line)["step"] <= step:
-                end = offset
+    end = max((end for logged, end in logged_steps(file) if logged <= step), default=0)
     file.truncate(end)
+    file.seek(max(end - 1, 0))
+    if file.read(1) not in (b"", b"\n", b"\r"):  # an editor has taken the last line's end
+        file.write(b"\n")
 
 
 def lock(file: BinaryIO) -> None:

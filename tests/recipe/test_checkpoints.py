@@ -51,6 +51,44 @@ def test_killed_and_resumed_run_is_bit_identical(folder, count, options, saved_s
     assert [last["top1"], last["top5"]] == scores(run, folder, tiny(CLASSES))
 
 
+def lines_of(*steps):
+    return "".join(f'{{"step": {step}}}\n' for step in steps)
+
+
+SAVED_AS = {
+    "clean": str.encode,
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "empty rows": lambda text: text.replace("\n", "\n\n").encode(),
+    "no last line end": lambda text: text.rstrip().encode(),
+}
+
+
+@pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
+@pytest.mark.parametrize("logged", [(4, 8), (4, 8, 12)])
+def test_a_resume_keeps_a_log_that_an_editor_has_saved(save, logged, tmp_path):
+    logs = job.Logs(tmp_path)
+    for path in (logs.metrics, logs.norms):
+        path.write_bytes(save(lines_of(*logged)))
+    with pytest.raises(SystemExit, match="from an earlier run"):
+        job.check_folder_is_free(tmp_path, resume=True)
+    logs.open(8, 8)
+    logs.add_epoch({"step": 12})
+    logs.close()
+    for path, steps in {logs.metrics: (4, 8, 12), logs.norms: (4, 8)}.items():
+        assert path.read_text("utf-8-sig").replace("\n\n", "\n") == lines_of(*steps)
+
+
+def test_a_log_in_utf16_is_refused_and_kept(tmp_path):
+    logs, content = job.Logs(tmp_path), lines_of(4, 8).encode("utf-16")
+    logs.metrics.write_bytes(content)
+    with pytest.raises(SystemExit, match=r"metrics\.jsonl.*Save it as UTF-8"):
+        logs.open(8, 8)
+    logs.close()
+    assert logs.metrics.read_bytes() == content
+
+
 def test_saves_come_every_so_many_minutes_and_after_each_epoch(folder, monkeypatch):
     steps, saves, train_step = [], [], imagenet.train_step
     monkeypatch.setattr(imagenet, "train_step", lambda *given: steps.append(train_step(*given)))
