@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import layerwise
 from layerwise._layers import exchange
-from layerwise._step import table
+from layerwise._step import buckets, table
 from tests.support.cases import CASES, assert_identical
 from tests.support.processes import ROOT
 
@@ -202,6 +202,19 @@ def test_master_weights_take_the_step_of_one_process(stage, settings, zero):
             twin.step()
             scheduler.step()
         flat.assert_same_weights(run.weights(), run.twin, name)
+
+
+@pytest.mark.parametrize("name", ["larc-rmsprop", "larc-rmsprop-gradient"])
+@with_deepspeed
+def test_buckets_of_partitions_give_the_same_bits(name):
+    """Only the bfloat16 wrapper shows the optimizer several partitions at once."""
+    runs = []
+    for size in (10**9, 1):
+        with mock.patch.object(buckets, "LARGEST_BYTES", size):
+            runs.append(Run(flat.MAKERS[name], 1, BF16_WRAPPER))
+            runs[-1].train(4)
+    assert [run.optimizer._stepper.outcomes[-1].section for run in runs] == [0, 1]
+    assert_identical(*(run.weights() for run in runs))
 
 
 @in_sixteen_bits

@@ -206,20 +206,29 @@ def marked_like(twin):
     return net
 
 
+def give_shares(net, twin, step):
+    twin.zero_grad()
+    twin(flat.batch(step, whole=True)).backward()
+    for name, param in net.named_parameters():
+        param.grad = share_of(name, twin.get_parameter(name).grad)
+
+
+def marked_optimizer(make, net):
+    optimizer = make(layerwise.param_groups(net, 0.1))
+    layerwise.find_shards(optimizer, net, dist.group.WORLD)
+    return optimizer
+
+
 @on_ranks(3)
 def test_marked_shards_take_the_step_of_one_process():
     for rule, make in flat.MAKERS.items():
         twin = flat.two_nets()[1]
         net = marked_like(twin)
-        optimizers = [make(layerwise.param_groups(each, 0.1)) for each in (net, twin)]
-        layerwise.find_shards(optimizers[0], net, dist.group.WORLD)
+        optimizers = [marked_optimizer(make, net), make(layerwise.param_groups(twin, 0.1))]
         logs = [flat.Rows(), flat.Rows()]
         monitors = list(map(partial(layerwise.NormMonitor, every=3), optimizers, logs))
         for step in range(3):
-            twin.zero_grad()
-            twin(flat.batch(step, whole=True)).backward()
-            for name, param in net.named_parameters():
-                param.grad = share_of(name, twin.get_parameter(name).grad)
+            give_shares(net, twin, step)
             for optimizer in optimizers:
                 optimizer.step()
         for monitor in monitors:
@@ -228,6 +237,30 @@ def test_marked_shards_take_the_step_of_one_process():
         torch.testing.assert_close(list(net.parameters()), expected, rtol=0, atol=2e-5, msg=rule)
         if rule != "clipped-adamw":  # it has no ratios, and so does not split stacks
             flat.assert_same_log(*logs)
+
+
+@pytest.mark.parametrize("rule", ["LARCAdamW", "lamb", "larc-rmsprop"])
+@on_ranks(3)
+def test_marked_shards_skip_together_and_resume_to_the_same_bits(rule):
+    make, twin = partial(flat.MAKERS[rule], skip_nonfinite=True), flat.two_nets()[1]
+
+    def train(optimizer, net, steps):
+        for step in steps:
+            give_shares(net, twin, step)
+            optimizer.step()
+
+    net = marked_like(twin)
+    train(optimizer := marked_optimizer(make, net), net, range(2))
+    resumed_net = marked_like(twin)
+    resumed_net.load_state_dict(net.state_dict())
+    resumed = marked_optimizer(make, resumed_net)
+    resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    if dist.get_rank() == 1:
+        net.mix.weight.grad[0, 0] = torch.nan
+    optimizer.step()  # the resumed run does not take this one
+    train(optimizer, net, range(2, 4))
+    train(resumed, resumed_net, range(2, 4))
+    assert_identical(resumed_net.state_dict(), net.state_dict())
 
 
 @on_ranks(2)
