@@ -30,6 +30,7 @@ def overhead(args: Namespace) -> Iterator[Row]:
         "161 tiny tensors in a group each": _over_torch(
             LARC_ADAMW, [TINY_TENSOR] * args.sizes(161), args, group_each=True
         ),
+        "161 groups under a schedule": _scheduled_groups(args),
         "zero gradients": _zero_gradients(args),
         "step_in_backward": _groups_in_backward(args),
     }
@@ -68,6 +69,24 @@ def _over_torch(
         groups = [{"params": [param]} for param in params] if group_each else params
         steps[case] = contender.make(groups).step
     yield from against_first(steps, args.device, args.rounds)
+
+
+def _scheduled_groups(args: Namespace) -> Iterator[Row]:
+    """Every rate changes before every step, as in most real runs."""
+    params = make_params([TINY_TENSOR] * args.sizes(161), args.device)
+    larc = OURS[LARC_ADAMW]
+    cases = {
+        larc.baseline: (BASELINES[larc.baseline], 0.999),
+        "falling rate": (larc, 0.999),
+        "rising rate": (larc, 1.001),
+    }
+    steps, preparations = {}, {}
+    for case, (contender, factor) in cases.items():
+        optimizer = contender.make([{"params": [param]} for param in params])
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, factor)
+        optimizer.step()
+        steps[case], preparations[case] = optimizer.step, schedule.step
+    yield from against_first(steps, args.device, args.rounds, preparations)
 
 
 def _zero_gradients(args: Namespace) -> Iterator[Row]:
