@@ -45,8 +45,9 @@ def calling_wrapper() -> Any:
 
 
 def may_hold_partitions(groups: Sequence[Group]) -> bool:
-    """ZeRO leaves nothing but vectors in the groups."""
-    return all(param.ndim == 1 for group in groups for param in group["params"])
+    """ZeRO's are vectors, and come before any parameter that has been added since."""
+    first = next((param for group in groups for param in group["params"]), None)
+    return first is None or first.ndim == 1
 
 
 class Zero:

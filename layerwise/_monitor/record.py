@@ -148,7 +148,7 @@ class Copy(NamedTuple):
         if is_sampled:
             rates = [each.lr for each in table.groups.settings]
             parts += [executor.ratios for executor in executors]
-            parts += [rate for rate in rates if isinstance(rate, Tensor)]
+            parts += [rate.reshape(1) for rate in rates if isinstance(rate, Tensor)]
             details = Details(
                 [outcome.has_gradient(executor) for executor in executors],
                 [each.trust for each in table.groups.settings],

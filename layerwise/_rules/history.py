@@ -46,7 +46,7 @@ def awaits_first_step(group: Group) -> bool:
 def any_awaits_first_step(groups: Sequence[Group]) -> bool:
     """Every step asks this, so it makes no call for each group."""
     for group in groups:
-        if HISTORY_KEY in group and group[HISTORY_KEY]["zero_starts"] is None:
+        if (history := group.get(HISTORY_KEY)) and history["zero_starts"] is None:
             return True
     return False
 

@@ -113,6 +113,7 @@ def _place(value: Any) -> object:
     return id(value), id(shard), _layout(shard), shard.data_ptr(), shard.untyped_storage().nbytes()
 
 
+OnEdit = Callable[[list[Group]], None]  # is given the edited groups, before they are read
 _PARAM_KEYS = ("params", "param_names", PLACE_KEY)
 _NOT_OPTIONS = (*_PARAM_KEYS, HISTORY_KEY)
 _IMMUTABLE = (float, int, str, np.generic, Settings)
@@ -121,8 +122,7 @@ _IMMUTABLE = (float, int, str, np.generic, Settings)
 class GroupCache:
     """The settings of each group, which are read again only when the group has been edited.
 
-    `is_edited` is set by any edit, and `is_reshaped` by one that a table's layout depends on.
-    Whoever acts on them clears them.
+    `is_reshaped` is set by any edit that a table's layout depends on. The table clears it.
     """
 
     def __init__(self, rule: Rule) -> None:
@@ -130,7 +130,7 @@ class GroupCache:
         self._resize(0)
 
     def _resize(self, count: int) -> None:
-        self.is_edited = self.is_reshaped = True
+        self.is_reshaped = True
         self.settings = [Settings(0.0)] * count
         self.packed = np.zeros(count, abi.SETTINGS)
         self._packed_rates, self._packed_peaks = self.packed["lr"], self.packed["peak_lr"]
@@ -142,15 +142,18 @@ class GroupCache:
         # be edited in place, has no copy, and so is read at every step.
         self._copies: list[Group | None] = [None] * count
 
-    def refresh(self, groups: list[Group], read: Callable[[Group], Settings]) -> None:
+    def refresh(
+        self, groups: list[Group], read: Callable[[Group], Settings], on_edit: OnEdit | None
+    ) -> None:
         if len(groups) != len(self._copies):
             self._resize(len(groups))
         if not (edited := self._edited(groups)):
             return
-        self.is_edited = True
+        if on_edit is not None:
+            on_edit([groups[number] for number in edited])
         for number in edited:
             self._follow_schedule(number, groups[number])
-        for number in self._edited(groups):
+        for number in self._edited(groups):  # those that had other edits
             group, self._copies[number] = groups[number], None
             if not _are_same(group["params"], self.params[number]):
                 self.is_reshaped, self.params[number] = True, list(group["params"])
@@ -165,7 +168,7 @@ class GroupCache:
         return [number for number, is_unedited in enumerate(are_unedited) if not is_unedited]
 
     def _follow_schedule(self, number: int, group: Group) -> None:
-        """Takes in a new rate and its peak, so that no group is read for a scheduler's step."""
+        """Puts a new rate and its peak in the settings and the copy, so they count as no edit."""
         copy, settings, lr = self._copies[number], self.settings[number], group.get("lr")
         if copy is None or type(lr) is not float or settings.lr is not copy.get("lr"):
             return  # a survey, for one, ignores the rate

@@ -420,8 +420,15 @@ def _update_work(
             for p in group["params"]
         ]
     read_only = not any(trust and trust.ratio_pass for trust in trusts)
-    read = itemgetter("settings")
-    return Work(key, RESCALE_UPDATE, frozen, read, None, check_params, weights, read_only)
+    return Work(
+        key,
+        RESCALE_UPDATE,
+        frozen,
+        itemgetter("settings"),
+        check_params=check_params,
+        gradients=weights,
+        read_only=read_only,
+    )
 
 
 class Snapshot:

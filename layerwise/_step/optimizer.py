@@ -25,6 +25,7 @@ from .._rules.rule import Rule
 from .._rules.settings import Controls, Settings
 from .._rules.trust import split_of
 from . import checks, guards
+from .changes import OnEdit
 from .stepper import Stepper
 from .table import Work, survey_of
 
@@ -72,14 +73,15 @@ class Member:
         """Takes the place of a step on gradients that are all zero, and changes nothing else."""
         self.prepare(task)
 
-    def work(self, task: Task) -> Work:
+    def work(self, task: Task, on_edit: OnEdit | None = None) -> Work:
         assert self.rule is not None
 
         def read(group: Group) -> Settings:
             options.refuse_unread(group, self.optimizer.defaults, task.stepper.options)
             return self.read(group)
 
-        return Work(task.key, self.rule, task.groups, read, self.optimizer.state, task.check_params)
+        state = self.optimizer.state
+        return Work(task.key, self.rule, task.groups, read, state, task.check_params, on_edit)
 
     def check_steps_apart(self) -> None:
         """Raises if stepping one parameter at a time would not equal stepping them together."""
@@ -201,7 +203,8 @@ class SteppedOptimizer(Optimizer, ABC):
     def _only_make_state(self, controls: Controls) -> None:
         for member, task in self._tasks(controls):
             member.make_state(task)
-        self._stepper.outcomes, self._stepper.was_dummy = [], True
+        self._stepper.forget()  # so that the first real step finds every group edited
+        self._stepper.was_dummy = True
 
     def _tasks(self, controls: Controls) -> list[tuple[Member, Task]]:
         tasks, first = [], 0

@@ -24,7 +24,7 @@ from .._rules.compact import seed_of
 from .._rules.rule import Rule
 from .._rules.settings import Controls, Measure, Settings
 from . import changes, checks
-from .changes import GroupCache, Sources
+from .changes import GroupCache, OnEdit, Sources
 from .state import Place, borrowed_state, make_slot
 
 
@@ -37,6 +37,7 @@ class Work(NamedTuple):
     read: Callable[[Group], Settings]  # raises if an option is bad
     state: State | None = None  # the optimizer's; without one, the table keeps the rule's buffers
     check_params: Callable[[], None] | None = None  # called when the groups' members change
+    on_edit: OnEdit | None = None
     gradients: list[Tensor | None] | None = None  # in place of `.grad`
     read_only: bool = False  # no weight changes, so they may share memory
     sections: Sequence[slice] = ()  # of the parameters, if they step in turns; fixed for a key
@@ -98,7 +99,7 @@ class LayerTable:
     def refresh(self, work: Work, controls: Controls) -> tuple[Inputs, list[Tensor]]:
         """Returns the inputs of this step, and the parameters that have a gradient."""
         groups = self.groups
-        groups.refresh(work.groups, work.read)
+        groups.refresh(work.groups, work.read, work.on_edit)
         if groups.is_reshaped:
             self._lay_out(work)
         if self._losses:

@@ -42,7 +42,7 @@ def _count_step(groups: list[Group], skipped: Tensor | None) -> None:
         torch._foreach_add_(counters, 1)
 
 
-def _end_step(task: Task, counted: list[Group]) -> None:
+def _count_unless_skipped(task: Task, counted: list[Group]) -> None:
     if counted:
         _count_step(counted, task.stepper.skipped() if task.controls.may_skip else None)
 
@@ -188,7 +188,7 @@ class Wrapped(Member):
         if isinstance(self.optimizer, torch.optim.LBFGS):
             raise ValueError("LBFGS calls the closure again and again, so it must be wrapped alone")
         if self._choose_fused(task):
-            super().prepare(task)
+            task.stepper.prepare(self.work(task, on_edit=self._note_rates))
         else:
             DelegatedStep(self, task)
 
@@ -196,12 +196,9 @@ class Wrapped(Member):
         if not self._choose_fused(task):
             return self._delegate(task, closure)
         counted = self._counted(task.groups, is_fused=True)
-        cache = task.stepper.step(self.work(task), task.controls).table.groups
-        if cache.is_edited:  # a rate at its peak steps alike before and after it is noted
-            self._note_rates(task.groups)
-            cache.is_edited = False
+        task.stepper.step(self.work(task, on_edit=self._note_rates), task.controls)
         if counted:
-            _end_step(task, _with_gradients(task, counted))
+            _count_unless_skipped(task, _with_gradients(task, counted))
         return None
 
     def _delegate(self, task: Task, closure: Closure | None) -> Any:
@@ -213,7 +210,7 @@ class Wrapped(Member):
         if closure is not None:  # it may have made them, or need none
             counted = self._counted(task.groups, is_fused=False)
             used = _with_gradients(task, counted) or counted
-        _end_step(task, used)
+        _count_unless_skipped(task, used)
         return loss
 
     def _note_rates(self, groups: list[Group]) -> None:

@@ -62,6 +62,17 @@ def test_between_floor_and_ceiling_the_scale_is_the_root_mean_square():
         assert move == pytest.approx(ETA * min(step / 100, 1) * 0.08, rel=1e-7)
 
 
+def test_a_rate_that_becomes_a_coarser_tensor_has_not_fallen_from_its_peak():
+    (weight,) = params = make_params([(40, 30)])
+    optimizer, moves = LARCAdamW(params, lr=1e-3, trust_coefficient=1e-3), []
+    for lr in (1e-3, torch.tensor(1e-3, dtype=torch.bfloat16)):
+        optimizer.param_groups[0]["lr"], before = lr, weight.detach().clone()
+        give_gradients(params)
+        optimizer.step()
+        moves.append((weight - before).norm().item())
+    assert moves[1] == pytest.approx(2 * moves[0], rel=0.05)  # the second step of the warm-up
+
+
 def test_each_expert_is_a_matrix_with_its_own_inputs():
     stack = Parameter(torch.randn(3, 16, 25))
     before = stack.detach().double()

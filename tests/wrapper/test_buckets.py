@@ -110,6 +110,23 @@ def test_a_monitor_sees_the_same_steps_and_skips(options, backend, compare):
     compare(run)
 
 
+@pytest.mark.parametrize("group", [0, 1])
+def test_a_monitor_takes_a_tensor_rate_beside_a_frozen_bucket(group, compare):
+    def run(params):
+        optimizer, samples = LARC(rmsprop(params)), []
+        optimizer.param_groups[group]["lr"] = torch.tensor(0.25)
+        frozen = params.pop(0).requires_grad_(False)
+        with NormMonitor(optimizer, lambda _, metrics: samples.append(metrics), every=1):
+            give_gradients(params)
+            optimizer.step()
+        ratio = samples[0][f"trust_ratio/{1 + group}"]
+        assert samples[0][f"lr/{1 + group}"] == pytest.approx(0.25 * ratio)
+        assert samples[0]["weight_norm/0"] == pytest.approx(frozen.norm().item())
+        return optimizer, sorted(samples[0].items())
+
+    compare(run)
+
+
 @pytest.mark.parametrize("make", [LossScaler, lambda scale: torch.amp.GradScaler("cpu", scale)])
 def test_a_loss_scaler_gives_the_same_steps_and_skips(make, compare):
     def run(params):
