@@ -186,19 +186,20 @@ class SteppedOptimizer(Optimizer, ABC):
             task = Task(stepper, members[0].key, groups, controls, self._check_params)
             result = members[0].step(task, closure)
         else:
-            result = self._step_together(controls)
+            for member, task in self._tasks(self._prepare_together(controls)):
+                result = member.step(task)
         self._skip_watch.note(stepper, controls)
         return result
 
-    def _step_together(self, controls: Controls) -> Any:
-        stepper, tasks = self._stepper, self._tasks(controls)
-        for member, task in tasks:
-            member.prepare(task)  # none steps if any is refused
-        if controls.guarded:
-            work = survey_of(self.param_groups, "members")._replace(read=_by_layer)
-            survey = stepper.record(stepper.survey(work, controls))
-            tasks = self._tasks(controls._replace(gradient_total=survey.gradient_total))
-        return [member.step(task) for member, task in tasks][-1]
+    def _prepare_together(self, controls: Controls) -> Controls:
+        """No member steps if any is refused. Returns the controls with their shared survey."""
+        for member, task in self._tasks(controls):
+            member.prepare(task)
+        if not controls.guarded:
+            return controls
+        work = survey_of(self.param_groups, "members")._replace(read=_by_layer)
+        survey = self._stepper.record(self._stepper.survey(work, controls))
+        return controls._replace(gradient_total=survey.gradient_total)
 
     def _only_make_state(self, controls: Controls) -> None:
         for member, task in self._tasks(controls):
