@@ -7,6 +7,7 @@ Run it again with more `--steps`, on any number of ranks, and it resumes.
 
 import argparse
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,8 @@ def main() -> None:
 
     dcp.save(checkpoint_of(model, optimizer, max(start, args.steps)), checkpoint_id=folder)
     dist.destroy_process_group()
+    # gloo's threads outlive that call. One that frees a tensor while Python exits aborts the job.
+    time.sleep(0.5)
 
 
 if __name__ == "__main__":

@@ -67,6 +67,8 @@ def main(argv: list[str] | None = None) -> None:
     except DataError as error:
         # An error from a loader's worker has that worker's traceback ahead of the message.
         raise SystemExit(f"error: {str(error).rpartition('DataError: ')[2].strip()}") from None
+    finally:
+        ranks.settle()
     if ranks.COUNT > 1:
         dist.destroy_process_group()
 

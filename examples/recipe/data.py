@@ -207,7 +207,8 @@ def load(images: Images, batches: Iterable[list[Key]], workers: int) -> Iterator
         pin_memory=ranks.DEVICE.type == "cuda",
         worker_init_fn=block_stop_signals,
     )
-    ranks.settle_before_fork(workers)
+    if workers:
+        ranks.settle()
     with stop_signals_blocked():  # workers inherit this, so they are safe while they start too
         results = iter(loader)
     try:

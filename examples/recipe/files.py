@@ -323,7 +323,8 @@ def index_shards(shards: list[Path], workers: int) -> list[Index]:
     """ImageNet has millions of headers to read, so the ranks and their workers share them."""
     share: Any = shards[ranks.RANK :: ranks.COUNT]
     loader = DataLoader(share, batch_size=None, collate_fn=index_or_problem, num_workers=workers)
-    ranks.settle_before_fork(workers)
+    if workers:
+        ranks.settle()
     shares = ranks.gather(list(loader))
     results = [shares[i % ranks.COUNT][i // ranks.COUNT] for i in range(len(shards))]
     if problems := [result for result in results if isinstance(result, str)]:

@@ -54,12 +54,12 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def settle_before_fork(workers: int) -> None:
+def settle() -> None:
     """gloo's threads enter Python just after a collective, to release its tensors.
 
-    Under Python 3.11.7, a loader's worker that is forked at that moment hangs, and the job with it.
+    If Python exits at that moment, it aborts. Under 3.11.7, a worker that is forked then hangs.
     """
-    if workers and COUNT > 1:
+    if COUNT > 1:
         time.sleep(0.1)
 
 
