@@ -175,10 +175,13 @@ class GroupCache:
         self._copies[number] = None  # in case of an error or an interrupt
         copy["lr"] = self._packed_rates[number] = options.non_negative("lr", lr)
         settings = Settings(lr, *settings[1:])
-        if settings.trust.is_scheduled and history.only_peak_differs(group, copy):
+        if history.only_peak_differs(group, copy):
             copy[HISTORY_KEY] = group[HISTORY_KEY]
-            peak = self._packed_peaks[number] = group[HISTORY_KEY]["peak_lr"]
-            settings = settings._replace(trust=settings.trust._replace(peak_lr=peak))
+        if type(known := settings.trust.peak_lr) is float:
+            peak = history.of(copy)["peak_lr"]
+            if lr < peak != known:  # a step goes by the peak only once the rate has left it
+                self._packed_peaks[number] = peak
+                settings = settings._replace(trust=settings.trust._replace(peak_lr=peak))
         if PLACE_KEY in group:  # a part of a group is made anew for each step
             copy.update((key, group[key]) for key in _PARAM_KEYS)
         self.settings[number], self._copies[number] = settings, copy
