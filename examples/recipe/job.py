@@ -232,10 +232,12 @@ class Logs:
 def logged_steps(file: BinaryIO) -> Iterator[tuple[int, int]]:
     """The step of each line, and where the line ends. A power cut can leave any line unreadable."""
     file.seek(0)
+    start = file.read(64).removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\0")[0]
+    if not b'{"'.startswith(start[:2]):  # it would seem to have no steps, and be emptied
+        raise OSError("it has been saved in another format. Save it as JSON Lines in UTF-8")
+    file.seek(0)
     end = 0
     for line in (line for part in file for line in part.splitlines(keepends=True)):
-        if not end and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise OSError("it has been saved as UTF-16. Save it as UTF-8")
         end += len(line)
         with suppress(ValueError, LookupError, TypeError):
             yield int(json.loads(line)["step"]), end

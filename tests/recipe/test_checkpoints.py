@@ -80,10 +80,15 @@ def test_a_resume_keeps_a_log_that_an_editor_has_saved(save, logged, tmp_path):
         assert path.read_text("utf-8-sig").replace("\n\n", "\n") == lines_of(*steps)
 
 
-def test_a_log_in_utf16_is_refused_and_kept(tmp_path):
-    logs, content = job.Logs(tmp_path), lines_of(4, 8).encode("utf-16")
+@pytest.mark.parametrize(
+    "content",
+    [lines_of(4, 8).encode("utf-16"), b'[{"step": 4}]\n', b'{\n  "step": 4\n}\n', b"step\n4\n"],
+    ids=["UTF-16", "array", "indented", "CSV"],
+)
+def test_a_log_in_another_format_is_refused_and_kept(content, tmp_path):
+    logs = job.Logs(tmp_path)
     logs.metrics.write_bytes(content)
-    with pytest.raises(SystemExit, match=r"metrics\.jsonl.*Save it as UTF-8"):
+    with pytest.raises(SystemExit, match=r"metrics\.jsonl.*JSON Lines in UTF-8"):
         logs.open(8, 8)
     logs.close()
     assert logs.metrics.read_bytes() == content
