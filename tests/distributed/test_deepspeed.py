@@ -309,6 +309,16 @@ def test_what_pieces_cannot_do_is_refused(stage):
 
 
 @with_deepspeed
+def test_stage_3_is_found_after_a_matrix_has_been_added():
+    run = Run(flat.MAKERS["lamb"], 3)
+    run.optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(3, 3))]})
+    run.engine.lr_scheduler = None  # it knows only the first two groups
+    run.train(1)
+    flat.train_alone(run.twin, run.twin_optimizer(flat.MAKERS["lamb"]), 1)
+    flat.assert_same_weights(run.weights(), run.twin, "lamb")
+
+
+@with_deepspeed
 def test_a_missing_private_field_names_the_supported_version():
     run = Run(layerwise.LAMB, 2)
     run.engine.backward(run.engine(flat.batch(0)))
