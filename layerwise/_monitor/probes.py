@@ -13,8 +13,8 @@ from .._layers.params import has_values, params_of
 from .._layers.pieces import ModelTensor
 from .._options import Group
 from .._rules.settings import Controls
-from .._step.delegate import Snapshot
 from .._step.optimizer import stepper_of
+from .._step.snapshot import Snapshot
 from .._step.stepper import Outcome, Stepper
 from .._step.table import LayerTable, survey_of
 from .record import Copy

@@ -9,10 +9,9 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -20,11 +19,9 @@ from torch import Tensor
 
 from .. import _options as options
 from .._interop import HOOK_TABLES, is_torchs, step_without_hooks, treats_each_tensor_alone
-from .._layers import dtensor
-from .._layers.params import PLACE_KEY, State, has_values, label, params_of
-from .._layers.pieces import Shards
+from .._layers.params import State, label, params_of
 from .._options import Group, StepOptions
-from .._rules.algorithms import RESCALE_GRADIENT, RESCALE_UPDATE, SURVEY
+from .._rules.algorithms import RESCALE_GRADIENT, SURVEY
 from .._rules.compact import refuse_compact
 from .._rules.history import learning_rate_of
 from .._rules.precision import REMAINDER_DTYPES
@@ -32,7 +29,8 @@ from .._rules.settings import Controls, Measure, Settings, Trust
 from .._rules.trust import is_rowwise, split_of
 from .buckets import Bucket, buckets_of, groups_in
 from .optimizer import Closure, Task, evaluate, stepper_of
-from .stepper import Outcome, Stepper
+from .snapshot import Snapshot, copy_each, update_work, with_copies
+from .stepper import Outcome
 from .table import Work
 
 if TYPE_CHECKING:
@@ -204,7 +202,7 @@ class DelegatedStep:
         read, step = self._gradient_settings, step_without_hooks(self._optimizer)
         undecayed = [g | {"weight_decay": _NO_DECAY} if read(g).weight_decay else g for g in groups]
         parts = [groups_in(bucket, undecayed) for bucket in buckets]
-        copied = [_with_copies(updates, member.weight_arena.state, s) for s in updates.sections]
+        copied = [with_copies(updates, member.weight_arena.state, s) for s in updates.sections]
         for number, (weights, copies) in enumerate(copied):
             copy_each(copies, weights)
             try:
@@ -284,7 +282,7 @@ class DelegatedStep:
         readings = list(map(self._read, task.groups))
         trusts = [r.trust if r.trust.measure is Measure.UPDATE else unmeasured for r in readings]
         splits = [reading.for_gradients.split for reading in readings]
-        return _update_work(task.key, task.groups, trusts, splits, task.check_params)
+        return update_work(task.key, task.groups, trusts, splits, task.check_params)
 
     def _take_snapshot(self) -> None:
         work, self._snapshot = self._update_work, None
@@ -396,76 +394,3 @@ _FLOAT16_WARNING = (
 
 def _versions(work: Work) -> list[tuple[int, int]]:
     return [(id(weight), weight._version) for weight in work.gradients or () if weight is not None]
-
-
-def _update_work(
-    key: Hashable,
-    groups: Sequence[Group],
-    trusts: Sequence[Trust | None],
-    splits: Sequence[int | str],
-    check_params: Callable[[], None] | None = None,
-) -> Work:
-    """Work on the trainable weights of the groups that have a `Trust`, with the present options.
-
-    A table passes over a parameter with no gradient, so each weight is passed as its own gradient.
-    """
-    frozen, weights = [], list[Tensor | None]()
-    for group, trust, split in zip(groups, trusts, splits, strict=True):
-        settings = Settings(learning_rate_of(group), trust=trust or Trust(), split=split)
-        naming = {key: group[key] for key in ("param_names", PLACE_KEY) if key in group}
-        frozen.append({"params": [*group["params"]], "settings": settings, **naming})
-        # A closure may yet give any trainable parameter a gradient.
-        weights += [
-            p if trust and (p.requires_grad or p.grad is not None) and has_values(p) else None
-            for p in group["params"]
-        ]
-    read_only = not any(trust and trust.ratio_pass for trust in trusts)
-    return Work(
-        key,
-        RESCALE_UPDATE,
-        frozen,
-        itemgetter("settings"),
-        check_params=check_params,
-        gradients=weights,
-        read_only=read_only,
-    )
-
-
-class Snapshot:
-    """A copy of the weights. Bad input is refused as it is taken, before any weight has moved."""
-
-    def __init__(self, stepper: Stepper, work: Work) -> None:
-        self._stepper, self.work = stepper, work
-        self._weights, self._copies = _with_copies(work, stepper.prepare(work).buffers, slice(None))
-        copy_each(self._copies, self._weights)
-
-    @classmethod
-    def of_all(cls, groups: list[Group], shards: Shards | None = None) -> Snapshot:
-        """With a stepper of its own, so that the copy is freed with it."""
-        work = _update_work(None, groups, [Trust()] * len(groups), [1] * len(groups))
-        return cls(Stepper(shards=shards), work)
-
-    def restore(self) -> None:
-        copy_each(self._weights, self._copies)
-
-    def rescale(self, observe: bool) -> Outcome:
-        """Shrinks the change since the snapshot by its trust ratio."""
-        return self._stepper.step(self.work, Controls(observe=observe))
-
-
-def _with_copies(work: Work, state: State, section: slice) -> tuple[list[Tensor], list[Tensor]]:
-    """The weights that are measured in a section of an `_update_work`, and the room for each."""
-    weights = [weight for weight in (work.gradients or [])[section] if weight is not None]
-    return weights, [state[weight]["copy"] for weight in weights]
-
-
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    # Up to torch 2.10, one call on CUDA takes every pair to have the dtypes of the first.
-    kinds: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
-    for target, source in zip(dtensor.locals_of(targets), dtensor.locals_of(sources), strict=True):
-        kind = kinds.setdefault((target.dtype, source.dtype), ([], []))
-        kind[0].append(target)
-        kind[1].append(source)
-    with torch.set_grad_enabled(False):
-        for kind in kinds.values():
-            torch._foreach_copy_(*kind)

@@ -21,7 +21,7 @@ from .._rules.rule import REMAINDER_KEY
 from .._rules.settings import Controls
 from .._scale import MAX_SCALE, MIN_SCALE, LossScale
 from .._step import changes
-from .._step.delegate import copy_each
+from .._step.snapshot import copy_each
 from .._step.stepper import Stepper
 from .._step.table import survey_of
 
