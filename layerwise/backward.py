@@ -143,7 +143,7 @@ class _Hooks:
                 self._step(param)
             while self._stepped_groups:
                 member, group = self._optimizer._member_of(self._stepped_groups.pop())
-                member.close_step([group], None)
+                member.close_step([group])
 
     def _step(self, param: Tensor) -> None:
         self._accumulating.pop(param, None)

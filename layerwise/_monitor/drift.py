@@ -36,9 +36,13 @@ class Drift:
     def squares(self, tensors: Iterable[ModelTensor]) -> tuple[list[int], list[Tensor]]:
         """The keys of the trainable tensors, and rows with ‖w − w₀‖² and ‖w₀‖² of their samples."""
         alike: dict[tuple[Any, ...], list[tuple[int, Tensor, Tensor]]] = {}
-        for tensor, now, first in self._follow(tensors):
-            kind = (now.device, now.dtype, tensor.process_groups)
-            alike.setdefault(kind, []).append((tensor.key, now, first))
+        for tensor, values in self._follow(tensors):
+            if tensor.param.requires_grad or tensor.param.grad is not None:
+                now, first = self._sample(values, tensor.shape), self._starts[tensor.key].values
+                if (first.device, first.dtype) != (now.device, now.dtype):
+                    first = moved(first, now.device, now.dtype)
+                kind = (now.device, now.dtype, tensor.process_groups)
+                alike.setdefault(kind, []).append((tensor.key, now, first))
         keys, blocks = list[int](), []
         for (*_, process_groups), samples in alike.items():
             own_keys, nows, firsts = zip(*samples, strict=True)
@@ -50,20 +54,16 @@ class Drift:
             blocks.append(squares.view(2, -1).T)
         return keys, blocks
 
-    def _follow(self, tensors: Iterable[ModelTensor]) -> list[tuple[ModelTensor, Tensor, Tensor]]:
-        """Each trainable tensor, its sample and its first. A new or reshaped one starts now."""
-        known, self._starts, samples = self._starts, {}, []
-        for tensor in filter(_is_plain, tensors):
-            values, start = tensor.values, known.get(tensor.key)
+    def _follow(self, tensors: Iterable[ModelTensor]) -> list[tuple[ModelTensor, Tensor]]:
+        """Those that can be sampled, with their values. A new or reshaped one starts now."""
+        followed = [(tensor, tensor.values) for tensor in filter(_is_plain, tensors)]
+        known, self._starts = self._starts, {}
+        for tensor, values in followed:
+            start = known.get(tensor.key)
             if start is None or start.shape != values.shape:
                 start = Start(tensor, values.shape, self._sample(values, tensor.shape))
-            self._starts[tensor.key], first = start, start.values
-            if tensor.param.requires_grad or tensor.param.grad is not None:
-                now = self._sample(values, tensor.shape)
-                if (first.device, first.dtype) != (now.device, now.dtype):
-                    first = moved(first, now.device, now.dtype)
-                samples.append((tensor, now, first))
-        return samples
+            self._starts[tensor.key] = start
+        return followed
 
     def _sample(self, shard: Tensor, whole_shape: tuple[int, ...]) -> Tensor:
         size = shard.numel()

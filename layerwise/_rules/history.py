@@ -83,11 +83,10 @@ def may_pass_their_peak(groups: Sequence[Group]) -> list[Group]:
 
 def note_rate(group: Group) -> None:
     """The peak of a tensor is a tensor that is written in place, so a CUDA graph keeps it up."""
-    lr, history = learning_rate_of(group), of(group)
-    peak = history["peak_lr"]
+    lr, peak = learning_rate_of(group), of(group)["peak_lr"]
     if isinstance(lr, float):
         if type(peak) is not float or lr > peak:
-            group[HISTORY_KEY] = history | {"peak_lr": max(lr, float(peak))}
+            update(group, peak_lr=max(lr, float(peak)))
         return
     if lr.is_meta:  # the step will refuse it
         return

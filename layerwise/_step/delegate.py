@@ -76,7 +76,7 @@ class _Reading(NamedTuple):
     for_gradients: Settings
 
 
-def _gradient_settings(group: Group, trust: Trust) -> Settings:
+def _settings_for_gradients(group: Group, trust: Trust) -> Settings:
     if trust.measure is not Measure.GRADIENT:
         return Settings(lr=1.0, split=split_of(group, trust.adapts))
     return Settings(
@@ -125,7 +125,7 @@ class DelegatedStep:
     def _read(self, group: Group) -> _Reading:
         if (reading := self._readings.get(id(group))) is None:
             trust = self._member.trust_of(group)
-            reading = _Reading(group, trust, _gradient_settings(group, trust))
+            reading = _Reading(group, trust, _settings_for_gradients(group, trust))
             self._readings[id(group)] = reading
         return reading
 
@@ -330,7 +330,9 @@ class DelegatedStep:
     def _swap_gradients(self, is_first: bool) -> None:
         """Puts rescaled copies in the place of the gradients, if they would differ."""
         stepper, _, _, controls, *_ = self._task
-        controls, outcome = controls if is_first else controls._replace(observe=False), None
+        if not is_first:
+            controls = controls._replace(observe=False)
+        outcome = None
         if self._rescales_gradients():
             outcome = stepper.step(self._gradient_work(), controls)
             total = _verdict_total(outcome, controls)

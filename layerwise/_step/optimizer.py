@@ -101,7 +101,7 @@ class Member:
     def open_step(self, groups: list[Group]) -> None:
         """Comes before the groups step, whole or in parts. It may come more than once."""
 
-    def close_step(self, groups: list[Group], skipped: Tensor | None) -> None:
+    def close_step(self, groups: list[Group]) -> None:
         """Comes once, after they have."""
 
 

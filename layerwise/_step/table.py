@@ -131,8 +131,9 @@ class LayerTable:
         """Refreshes, and tells autograd that the kernels are about to write behind its back."""
         inputs, stepped = self.refresh(work, controls)
         if self.rule.writes_weights:
-            shards = dtensor.locals_of(stepped) if self.is_sharded else []
-            torch.autograd.graph.increment_version(stepped + shards if shards else stepped)
+            if self.is_sharded:
+                stepped = stepped + dtensor.locals_of(stepped)
+            torch.autograd.graph.increment_version(stepped)
         return inputs
 
     def retire(self) -> None:

@@ -235,9 +235,9 @@ class Wrapped(Member):
         self._note_rates(groups)
         self._counted(groups, is_fused=self._can_fuse(groups))
 
-    def close_step(self, groups: list[Group], skipped: Tensor | None) -> None:
+    def close_step(self, groups: list[Group]) -> None:
         counted = [g for g in groups if self._counted([g], is_fused=self._can_fuse([g]))]
-        _count_step(counted, skipped)
+        _count_step(counted, skipped=None)
 
     def check_steps_apart(self) -> None:
         cls = type(self.optimizer)

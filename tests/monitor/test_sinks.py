@@ -12,10 +12,7 @@ import layerwise
 from layerwise import LAMB, LARC, NormMonitor
 from layerwise._monitor.report.log import read_log
 from tests.support import oracle
-from tests.support.cases import (
-    make_params,
-    train,
-)
+from tests.support.cases import make_params, train
 from tests.support.logs import Log
 
 
